@@ -1,0 +1,1 @@
+"""Fitting a direction to a model."""

@@ -1,0 +1,1 @@
+"""Engines: requests in, tokens and activations out."""

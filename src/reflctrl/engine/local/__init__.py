@@ -1,0 +1,1 @@
+"""The in-process engine: batching, a cache and fast operators around a transformers model."""

@@ -1,0 +1,6 @@
+"""CPU operators, compiled by Numba for the processor at hand."""
+
+from .attention import attend
+from .linear import pack_model
+
+__all__ = ["attend", "pack_model"]

@@ -1,0 +1,193 @@
+"""Matrix products in int8.
+
+Weights and activations are quantised alike, in groups of 256 inputs with a scale each. A group
+is first rotated by a Hadamard matrix, which leaves dot products unchanged and spreads outliers.
+
+Byte products are summed in 16-bit lanes, which doubles the rate of processors that have no int8
+dot product. The scales are chosen so that those sums are exact:
+
+- The instruction multiplies two unsigned bytes (weight + 128) by two signed ones and saturates
+  their sum. Two neighbours' magnitudes add up to at most 128, and 255 * 128 < 2**15.
+- A lane then gathers 16 products with wrap-around, starting from -128 times the sum of its
+  activations. Each side's 16 values have a norm of at most 181, and 181 * 181 < 2**15.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.extending import intrinsic
+
+from .floats import address, widen
+from .simd import F32, FEATURES, I8, I16, I32, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector
+
+GROUP = 256
+WORDS = GROUP // 4  # a word is 4 neighbouring inputs, of which each 16-bit lane takes 2
+_RUN = 8  # words between two widenings of the 16-bit sums
+_LANE_STRIDES = (1, 4, 8, 16)  # the index bits in which the 16 values of a lane differ
+_MAX_PAIR, _MAX_NORM = 126.5, 178.5  # the limits above, less what rounding can add
+
+# A quantised group, in words: the values, each run's two starting sums, and the scale.
+_STARTS, _SCALE, _RECORD = WORDS, WORDS + WORDS // _RUN, 80
+
+# Fixed sign flips keep a constant input from rotating into a single spike.
+_SIGNS = random.Random(0).choices([-1.0, 1.0], k=GROUP)
+
+
+@intrinsic
+def _quantise(_: Any, stored: Any, source: Any, record: Any) -> Any:
+    """Turn the group of floats at address `source` into the record at address `record`."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
+        emit = Emitter(builder)
+        source, record = arguments[1:]
+        floats = Vector(F32, GROUP)
+
+        def partner(vector: Value, stride: int) -> Value:
+            return emit.pick((i ^ stride for i in range(GROUP)), vector)
+
+        def fold(vector: Value, strides: Any, combine: Callable[..., Value]) -> Value:
+            """Combine the elements whose indices differ only in the bits `strides`."""
+            for stride in sorted(strides, reverse=True):
+                low = [i for i in range(vector.type.count) if not i & stride]
+                high = [i | stride for i in low]
+                vector = combine(emit.pick(low, vector), emit.pick(high, vector))
+            return vector
+
+        def larger(a: Value, b: Value) -> Value:
+            return emit.select(emit.fcmp_ordered(">", a, b), a, b)
+
+        def largest(vector: Value) -> Value:
+            return fold(vector, [1 << b for b in range(vector.type.count.bit_length() - 1)], larger)
+
+        x = emit.fmul(widen(emit, source, stored.dtype, GROUP), floats(_SIGNS))
+        for stride in (1 << bit for bit in range(8)):
+            signs = floats([-1.0 if i & stride else 1.0 for i in range(GROUP)])
+            x = emit.math("fmuladd", x, signs, partner(x, stride))
+
+        pair = largest(fold(emit.math("fabs", x), [1], emit.fadd))
+        norm = emit.math("sqrt", largest(fold(emit.fmul(x, x), _LANE_STRIDES, emit.fadd)))
+        one = pair.type
+        step = larger(emit.fdiv(pair, one([_MAX_PAIR])), emit.fdiv(norm, one([_MAX_NORM])))
+        step = larger(one([1e-30]), step)  # in this order a NaN stays a NaN
+        x = emit.math("rint", emit.fmul(x, emit.pick([0] * GROUP, emit.fdiv(one([1.0]), step))))
+
+        whole = emit.fptosi(x, Vector(I32, GROUP))
+        sums = fold(whole, _LANE_STRIDES, emit.add)
+        starts = emit.trunc(emit.mul(sums, sums.type(-128)), Vector(I16, sums.type.count))
+        emit.write(record, emit.trunc(whole, Vector(I8, GROUP)))
+        emit.write(emit.offset(record, _STARTS, 4), starts)
+        emit.write(emit.offset(record, _SCALE, 4), emit.fmul(step, one([GROUP**-0.5])))
+
+    return types.void(stored, types.int64, types.int64), generate
+
+
+def _add_neighbours(emit: Emitter, vector: Value) -> Value:
+    count = vector.type.count
+    return emit.add(emit.pick(range(0, count, 2), vector), emit.pick(range(1, count, 2), vector))
+
+
+def _byte_products(emit: Emitter, unsigned: Value, signed: Value) -> Value:
+    """Products of bytes, with neighbours summed, in 16 bits."""
+    if "+avx2" in FEATURES:
+        name = "x86.avx512.pmaddubs.w.512" if LANES == 16 else "x86.avx2.pmadd.ub.sw"
+        return emit.llvm(name, Vector(I16, 2 * LANES), unsigned, signed)
+    wide = Vector(I16, 4 * LANES)
+    return _add_neighbours(emit, emit.mul(emit.zext(unsigned, wide), emit.sext(signed, wide)))
+
+
+@intrinsic
+def _add_tile(_: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any) -> Any:
+    """Add one group's products to a tile. All matrices are addresses; `pace` moves `ahead`."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
+        emit = Emitter(builder)
+        rows, x, w, out, out_size, ahead, pace = arguments
+        bytes_, shorts, ints = Vector(I8, 4 * LANES), Vector(I16, 2 * LANES), Vector(I32, LANES)
+        floats = Vector(F32, LANES)
+
+        def activation(row: int, word: Value | int, kind: ir.Type) -> Value:
+            source = emit.offset(emit.offset(x, row, _RECORD * 4), word, 4)
+            return emit.bitcast(emit.splat(emit.read(source, I32)), kind)
+
+        def weight(word: Value | int, half: int, kind: ir.Type) -> Value:
+            return emit.read(emit.offset(emit.offset(w, word, PANEL * 4), half, LANES * 4), kind)
+
+        def accumulate(total: Value, value: Value) -> None:
+            emit.store(emit.add(emit.load(total), value), total)
+
+        def tile(height: int) -> None:
+            cells = [(row, half) for row in range(height) for half in range(2)]
+            wide = {cell: emit.variable(ints(None)) for cell in cells}
+            with emit.repeat(WORDS // _RUN) as run:
+                start = emit.offset(run.index, _STARTS)
+                narrow = {cell: emit.variable(activation(cell[0], start, shorts)) for cell in cells}
+                with emit.repeat(_RUN) as within:
+                    word = emit.offset(within.index, run.index, _RUN)
+                    for half in range(LANES // 8):  # a word of a panel is one cache line, or two
+                        emit.prefetch(emit.offset(emit.offset(ahead, word, pace), half, 64))
+                    weights = [weight(word, half, bytes_) for half in range(2)]
+                    for row, half in cells:
+                        products = _byte_products(emit, weights[half], activation(row, word, bytes_))
+                        accumulate(narrow[row, half], products)
+                for cell in cells:
+                    sums = emit.sext(emit.load(narrow[cell]), Vector(I32, 2 * LANES))
+                    accumulate(wide[cell], _add_neighbours(emit, sums))
+            for row, half in cells:
+                target = emit.offset(emit.offset(out, row, out_size), half, LANES * 4)
+                scale = emit.fmul(activation(row, _SCALE, floats), weight(WORDS, half, floats))
+                total = emit.sitofp(emit.load(wide[row, half]), floats)
+                emit.write(target, emit.math("fmuladd", total, scale, emit.read(target, floats)))
+
+        emit.for_row_count(rows, tile)
+
+    return types.void(*[types.int64] * 7), generate
+
+
+@njit(parallel=True, cache=True, nogil=True)
+def pack(weights: np.ndarray, panels: np.ndarray) -> None:
+    """Quantise `[outputs, inputs]` into int32 `[panels, groups, WORDS + 1, PANEL]`, scales last."""
+    for panel in prange(len(panels)):
+        record = np.empty(_RECORD, np.int32)
+        for column in range(PANEL):
+            row = weights[panel * PANEL + column]
+            for group in range(panels.shape[1]):
+                _quantise(weights, address(row) + group * GROUP * weights.itemsize, address(record))
+                for word in range(WORDS):
+                    panels[panel, group, word, column] = record[word] ^ 0x80808080  # + 128
+                panels[panel, group, WORDS, column] = record[_SCALE]
+
+
+@njit(parallel=True, cache=True, nogil=True)
+def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+    groups, rows, _ = records.shape
+    for group in prange(groups):
+        for row in range(rows):
+            source = address(x) + (row * groups + np.int64(group)) * GROUP * 4
+            _quantise(x, source, address(records) + (np.int64(group) * rows + row) * _RECORD * 4)
+
+    tiles = -(-rows // TILE_ROWS)
+    size, out_size = (WORDS + 1) * PANEL * 4, out.shape[1] * 4
+    for panel in prange(len(panels)):
+        for group in range(groups):
+            start = address(panels) + (np.int64(panel) * groups + group) * size
+            for tile in range(tiles):
+                first, last = rows * tile // tiles, rows * (tile + 1) // tiles
+                _add_tile(
+                    last - first,
+                    address(records) + (group * rows + first) * _RECORD * 4,
+                    start,
+                    address(out) + first * out_size + np.int64(panel) * PANEL * 4,
+                    out_size,
+                    # Each tile fetches its share of the next group, so memory time hides in compute.
+                    start + size + size * tile // tiles,
+                    -(-PANEL * 4 // tiles),
+                )
+
+
+def add_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+    """`out += x @ weights`, for float32 `x` and weights from `pack`."""
+    _add_product(x, np.empty((panels.shape[1], len(x), _RECORD), np.int32), panels, out)

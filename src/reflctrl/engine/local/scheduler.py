@@ -1,0 +1,104 @@
+"""Deciding which tokens go into the next pass."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from .blocks import BLOCK, BlockPool, blocks_for, prefix_keys
+from .guessing import guess
+from .sequence import Chunk, Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    tokens: int  # in one pass
+    blocks: int
+    free_rows: int  # a pass of this many rows takes no longer than a pass of one
+    share_prompts: bool
+
+
+class Scheduler:
+    """First come, first served. When memory runs out, the newest waits and is recomputed later.
+
+    Only prompt blocks are shared. Prompts are never steered, so nothing steered can reach another
+    request.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        room = self.limits.tokens
+        while room and (len(chunks) < len(self.running) or self._admit()):
+            sequence = self.running[len(chunks)]
+            start = sequence.computed
+            chunk = Chunk(sequence, start, sequence.tokens[start : start + room])
+            if not self._reserve(sequence, chunk.end):
+                self._preempt(self.running[-1])
+                if len(chunks) == len(self.running):
+                    break
+                continue
+            # Published before they are computed: within a pass, each layer stores all its keys
+            # and values before any token attends.
+            for index in range(start // BLOCK, min(chunk.end // BLOCK, len(sequence.prefix_keys))):
+                self.pool.publish(sequence.prefix_keys[index], sequence.blocks[index])
+            chunks.append(chunk)
+            room -= len(chunk.tokens)
+        self._add_guesses(chunks)
+        return chunks
+
+    def remove(self, sequence: Sequence) -> None:
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.own_cache = [], 0, None
+
+    def forget_cache(self) -> None:
+        """After an interrupted pass, which may have left published blocks unwritten."""
+        while self.running:
+            self._preempt(self.running[-1])
+        self.pool = BlockPool(self.limits.blocks)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.limits.sequences:
+            return False
+        sequence = self.waiting[0]
+        if self.limits.share_prompts:
+            # The prompt's last token is always computed, for its logits.
+            sequence.prefix_keys = prefix_keys(sequence.tokens[: sequence.prompt_length - 1])
+        shared = self.pool.share(sequence.prefix_keys)
+        # A spare block for each running sequence keeps a newcomer from being preempted at once.
+        needed = blocks_for(len(sequence.tokens)) - len(shared) + len(self.running)
+        if needed > self.pool.available:
+            self.pool.release(shared)
+            return False
+        sequence.blocks, sequence.computed = shared, len(shared) * BLOCK
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _reserve(self, sequence: Sequence, length: int) -> bool:
+        missing = blocks_for(length) - len(sequence.blocks)
+        if missing > self.pool.available:
+            return False
+        sequence.blocks += [self.pool.take() for _ in range(missing)]
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _add_guesses(self, chunks: list[Chunk]) -> None:
+        spare = self.limits.free_rows - sum(len(chunk.tokens) for chunk in chunks)
+        for index, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            count = min(spare // (len(chunks) - index), sequence.max_length - chunk.end - 1)
+            if count > 0 and chunk.samples and self._reserve(sequence, chunk.end + count):
+                guesses = guess(sequence.tokens, count)
+                chunk.tokens += guesses
+                chunk.guesses = len(guesses)
+                spare -= len(guesses)

@@ -1,0 +1,84 @@
+"""What the rest of reflctrl may assume of an engine."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from ..errors import ReflctrlError
+from ..options import require_count
+from ..reasoning.transcript import FinishReason
+from ..steering.control import Control
+from ..steering.identity import Identity
+from ..steering.rule import Capture, Rule
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.6  # 0 takes the likeliest token
+    top_p: float = 0.95
+    top_k: int = 0  # 0 is no limit
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count("top_k", self.top_k, 0)
+        for name, valid, limits in (
+            ("temperature", 0 <= self.temperature <= 100, "from 0 to 100"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("repetition_penalty", 0 < self.repetition_penalty <= 100, "above 0 and at most 100"),
+        ):
+            if not valid:
+                raise ReflctrlError(f"{name} must be {limits}, not {getattr(self, name)}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`replay` is the start of the response, treated as if the model had generated it.
+
+    `max_tokens` counts the tokens after that.
+    """
+
+    prompt: Sequence[int]
+    max_tokens: int
+    control: Control = field(default_factory=Control)
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    capture: Capture | None = None
+    replay: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Update:
+    """A response's next tokens, replayed ones included.
+
+    `activations` are `[site, layer, hidden]`, by position in the response. A token's are known
+    once it has been fed back in, so they may come an update later, and never for the last sampled.
+    """
+
+    tokens: list[int]
+    activations: dict[int, Tensor]
+    finish_reason: FinishReason | None
+
+
+class Engine(Protocol):
+    rule: Rule
+    identity: Identity
+    precision: str
+    sampling: Sampling  # the model's own defaults
+    stop_tokens: Container[int]
+    max_batch: int
+
+    def check(self, request: Request) -> None:
+        """Raise `ReflctrlError` if the request cannot be served."""
+
+    def submit(self, request: Request, deliver: Callable[[Update], None]) -> Hashable:
+        """Queue a request and return its handle."""
+
+    def cancel(self, handle: Hashable) -> None:
+        """Drop a request and free its memory. Harmless once it has finished."""
+
+    def step(self) -> None:
+        """Advance the batch, and deliver the updates."""

@@ -1,0 +1,10 @@
+"""The error that reflctrl raises for input it cannot use."""
+
+
+class ReflctrlError(ValueError):
+    """Something the caller can put right. The message is one line that names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Questions and traces to measure or fit with."""

@@ -1,0 +1,1 @@
+"""Thinking tags, steps and reflection labels: text and token ids, no model."""

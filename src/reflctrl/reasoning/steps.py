@@ -1,0 +1,35 @@
+"""Steps of thinking, and which of them are reflections."""
+
+import re
+from collections.abc import Iterable
+
+from ..errors import ReflctrlError
+
+BLANK_LINE = "\n\n"
+DEFAULT_KEYWORDS = ("wait", "let me think", "let me check", "double-check", "alternatively")
+
+# Scripts written without spaces (Thai, kana, Chinese) have no word boundaries to require.
+_LETTER = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+
+
+def split_steps(thinking: str) -> list[str]:
+    return [step for part in thinking.split(BLANK_LINE) if (step := part.strip())]
+
+
+class Keywords:
+    """Labels a step as a reflection when it holds a keyword as whole words, in any case."""
+
+    def __init__(self, words: Iterable[str] = DEFAULT_KEYWORDS) -> None:
+        self.words = tuple(word.strip() for word in ([words] if isinstance(words, str) else words))
+        if not self.words or not all(self.words):
+            raise ReflctrlError("reflection keywords must be one or more words, none of them empty")
+        self._pattern = re.compile("|".join(map(_whole_words, self.words)), re.IGNORECASE)
+
+    def is_reflection(self, step: str) -> bool:
+        return self._pattern.search(step) is not None
+
+
+def _whole_words(keyword: str) -> str:
+    before = f"(?<!{_LETTER})" if re.match(_LETTER, keyword[0]) else ""
+    after = f"(?!{_LETTER})" if re.match(_LETTER, keyword[-1]) else ""
+    return before + re.escape(keyword) + after

@@ -1,0 +1,114 @@
+"""A response as it arrives: tokens in, thinking and answer out."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from .chat import ChatFormat
+from .phases import Phase, partial_tag
+from .steps import Keywords, split_steps
+from .tags import Tags
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Response:
+    """The token counts add up to all that was generated: tags count as thinking, the stop token
+    as answer."""
+
+    thinking: str
+    answer: str
+    thinking_tokens: int
+    answer_tokens: int
+    steps: int
+    reflection_steps: int
+    finish_reason: FinishReason | None  # None while it is still being written
+
+
+class Splitter:
+    """Parts streamed text into thinking and answer. Both only ever grow, and hold no tags."""
+
+    def __init__(self, tags: Tags, phase: Phase) -> None:
+        self.phase = phase
+        self.thinking = self.answer = ""
+        self._tags = tags
+        self._thought = False
+        self._held = ""  # may yet turn out to be a tag
+
+    def feed(self, text: str, final: bool = False) -> None:
+        tags, text = self._tags, self._held + text
+        self._held = ""
+        if self.phase is Phase.UNDECIDED:
+            text = text.lstrip()
+            if text.startswith(tags.open):
+                self.phase, text = Phase.THINKING, text.removeprefix(tags.open)
+            elif tags.open.startswith(text):
+                self._held = text
+                return
+            else:
+                self.phase = Phase.ANSWER
+        if self.phase is Phase.THINKING:
+            self._thought = True
+            thinking, closed, text = text.partition(tags.close)
+            self.thinking += thinking if closed or final else self._hold(thinking, [tags.close])
+            if not closed:
+                return
+            self.phase = Phase.ANSWER
+        # A model whose thinking was ended for it may close the block a second time.
+        markup = [tags.close] if self._thought else []
+        if tags.answer:  # a model that skips its thinking starts part of the way through this
+            markup += [tags.answer, tags.answer[tags.answer.find(tags.open[:4]) :]]
+        for tag in markup:
+            text = text.replace(tag, "")
+        self.answer += text if final else self._hold(text, markup)
+
+    def _hold(self, text: str, tags: list[str]) -> str:
+        self._held = max((partial_tag(text, tag) for tag in tags), key=len, default="")
+        return text.removesuffix(self._held)
+
+
+class Transcript:
+    def __init__(
+        self, chat: ChatFormat, phase: Phase, stop_tokens: Container[int], keywords: Keywords
+    ) -> None:
+        self.text = Splitter(chat.tags, phase)
+        self._chat, self._stop_tokens, self._keywords = chat, stop_tokens, keywords
+        self._count = self._thinking_count = 0
+        self._finish_reason: FinishReason | None = None
+        # A token is decoded after the one before it, which settles its leading space.
+        self._context: list[int] = []
+        self._undecoded: list[int] = []
+
+    def extend(self, tokens: Iterable[int], finish_reason: FinishReason | None = None) -> None:
+        for token in tokens:
+            self._count += 1
+            was_thinking = self.text.phase is Phase.THINKING
+            if token not in self._stop_tokens:
+                self._undecoded.append(token)
+                self._decode(final=False)
+            if was_thinking or self.text.phase is Phase.THINKING:
+                self._thinking_count = self._count
+        if finish_reason:
+            self._finish_reason = finish_reason
+            self._decode(final=True)
+
+    def response(self) -> Response:
+        steps = split_steps(self.text.thinking)
+        opening = self.text.phase is Phase.UNDECIDED and self._finish_reason != "stop"
+        thinking_tokens = self._count if opening else self._thinking_count
+        return Response(
+            thinking=self.text.thinking.strip(),
+            answer=self.text.answer.strip(),
+            thinking_tokens=thinking_tokens,
+            answer_tokens=self._count - thinking_tokens,
+            steps=len(steps),
+            reflection_steps=sum(map(self._keywords.is_reflection, steps)),
+            finish_reason=self._finish_reason,
+        )
+
+    def _decode(self, final: bool) -> None:
+        text = self._chat.decode(self._context + self._undecoded)
+        if final or not text.endswith("\ufffd"):  # else a character's other bytes are to come
+            self.text.feed(text[len(self._chat.decode(self._context)) :], final)
+            self._context, self._undecoded = self._undecoded, []

@@ -1,0 +1,1 @@
+"""Directions, controls, the sites in a model, and the rule that says where to steer."""

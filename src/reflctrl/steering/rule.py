@@ -1,0 +1,91 @@
+"""The rule: which positions are steered or read, and which tokens are banned or forced.
+
+Each position has a state (see `reasoning.phases`), and every decision is a table look-up on
+states, so it needs no history and no device sync. `steer()` and the engines all decide here.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..options import ReadAt
+from ..reasoning.chat import ChatFormat
+from ..reasoning.phases import START, Phase, State, tabulate
+from .control import Control
+
+Capture = ReadAt | Literal["closing-tag"]
+
+_NOWAIT = re.compile(
+    "[ ,.]?(?:wait|alternatively|hmm|but|however|alternative|another|check|double-check|oh|maybe"
+    "|verify|other|again|now|ah|any)[ ,.]?",
+    re.IGNORECASE,
+)
+
+
+class Rule:
+    def __init__(self, chat: ChatFormat, vocab_size: int, device: torch.device | str = "cpu") -> None:
+        self.chat, self.device = chat, device
+        # Models pad their vocabulary with ids that have no text.
+        texts = (chat.texts + [""] * vocab_size)[:vocab_size]
+        self._states, self._host_table = tabulate(chat.tags, texts)
+
+        def table(values: object) -> Tensor:
+            return torch.as_tensor(values, device=device)
+
+        self._table = table(self._host_table)
+        self._thinking = table([state.phase is Phase.THINKING for state in self._states])
+        self._delimiter = table([state.delimiter for state in self._states])
+        self._nowait = table([_NOWAIT.fullmatch(text) is not None for text in texts])
+        ids = {text: token for token, text in enumerate(texts)}
+        self._closing = table([self._closing_token(state, ids) for state in self._states])
+
+    def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
+        return self._table[states, tokens].long()
+
+    def follow(self, state: int, tokens: Sequence[int]) -> list[int]:
+        """The state after each token, for tokens that are on the host."""
+        return [state := int(self._host_table[state, token]) for token in tokens]
+
+    def state_after(self, prompt: Sequence[int]) -> int:
+        """Only the current turn counts, whatever tags the rest of the prompt holds."""
+        start, _ = self.chat.find_turn(prompt)
+        return [START, *self.follow(START, prompt[start:])][-1]
+
+    def phase(self, state: int) -> Phase:
+        return self._states[state].phase
+
+    def steered(self, control: Control, states: Tensor, generated: Tensor) -> Tensor:
+        """Which positions get the direction. `generated` is false in the prompt."""
+        return generated if control.where == "all-token" else generated & self._delimiter[states]
+
+    def captured(self, capture: Capture, before: Tensor, after: Tensor) -> Tensor:
+        """Which positions are read, given the states before and after their tokens."""
+        if capture == "delimiter":
+            return self._delimiter[after]
+        if capture == "first-token":
+            return self._delimiter[before] & self._thinking[after] & ~self._delimiter[after]
+        return self._thinking[before] & ~self._thinking[after]
+
+    def constrain(self, control: Control, logits: Tensor, states: Tensor, counts: Tensor) -> Tensor:
+        """Apply bans and the budget to the logits that follow `counts` generated tokens."""
+        thinking = self._thinking[states][..., None].to(logits.device)
+        if control.nowait:
+            logits = logits.masked_fill(thinking & self._nowait.to(logits.device), -torch.inf)
+        if control.budget is not None:
+            spent = thinking & (counts[..., None] >= control.budget).to(logits.device)
+            closing = self._closing[states][..., None].to(logits.device)
+            forced = torch.full_like(logits, -torch.inf).scatter(-1, closing, 0)
+            logits = torch.where(spent, forced, logits)
+        return logits
+
+    def _closing_token(self, state: State, ids: dict[str, int]) -> int:
+        """The next token on the way from `state` to a closing tag on a line of its own."""
+        if not state.partial_tag and not state.after_newline and "\n" in ids:
+            return ids["\n"]
+        thinking = state.phase is Phase.THINKING
+        rest = self.chat.tags.close.removeprefix(state.partial_tag if thinking else "")
+        starts = (rest[:length] for length in range(len(rest), 0, -1))
+        return next((ids[start] for start in starts if start in ids), self.chat.encode(rest)[0])
