@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration.fit import fit as fit
     from .errors import ReflctrlError as ReflctrlError
+    from .evaluation.datasets import Trace as Trace
     from .reasoner import Reasoner as Reasoner
     from .reasoner import load as load
     from .reasoning.tags import Tags as Tags
@@ -22,6 +23,7 @@ _HOMES = {
     "ReflctrlError": "errors",
     "Response": "reasoning.transcript",
     "Tags": "reasoning.tags",
+    "Trace": "evaluation.datasets",
     "fit": "calibration.fit",
     "load": "reasoner",
     "steer": "steering.steer",

@@ -7,7 +7,7 @@ from typing import Literal
 from .chat import ChatFormat
 from .phases import Phase, partial_tag
 from .steps import Keywords, split_steps
-from .tags import Tags
+from .tags import FAMILIES, Tags
 
 FinishReason = Literal["stop", "length"]
 
@@ -66,6 +66,16 @@ class Splitter:
     def _hold(self, text: str, tags: list[str]) -> str:
         self._held = max((partial_tag(text, tag) for tag in tags), key=len, default="")
         return text.removesuffix(self._held)
+
+
+def thinking_of(response: str, tags: Tags) -> tuple[str, bool]:
+    """The thinking in a stored response, and whether it was closed.
+
+    The response may come from another family, and its prompt may have held the opening tag.
+    """
+    tags = next((t for t in (tags, *FAMILIES) if t.open in response or t.close in response), tags)
+    thinking, closed, _ = response.lstrip().removeprefix(tags.open).partition(tags.close)
+    return thinking.strip(), bool(closed)
 
 
 class Transcript:

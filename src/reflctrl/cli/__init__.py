@@ -1,0 +1,27 @@
+"""The `reflctrl` command. Commands import torch only when they run, so that help is instant."""
+
+import sys
+
+import typer
+
+from ..errors import ReflctrlError
+from .ask import ask
+from .fit import fit
+
+app = typer.Typer(
+    help="A dial for self-reflection in open reasoning models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(ask)
+app.command()(fit)
+
+
+def main() -> None:
+    try:
+        app(prog_name="reflctrl")
+    except ReflctrlError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

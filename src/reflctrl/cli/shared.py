@@ -1,0 +1,52 @@
+"""The options that several commands take, and loading a model with them."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from .. import options
+from ..reasoning.tags import Tags
+
+if TYPE_CHECKING:
+    from ..reasoner import Reasoner
+
+Model = Annotated[str, Option(help="A hub name or a folder.")]
+DirectionFile = Annotated[
+    Path | None, Option(help="A file from `reflctrl fit`. [default: the bundled one]")
+]
+AllowOtherModel = Annotated[
+    bool, Option("--allow-other-model", help="Accept a direction fitted on other weights.")
+]
+Engine = Annotated[options.EngineName, Option(help="What runs the model.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. [default: the fastest]")]
+Precision = Annotated[
+    options.Precision, Option(help="auto is the checkpoint's; int8 is the fast choice on a CPU.")
+]
+Temperature = Annotated[float | None, Option(help="0 is greedy. [default: the model's own]")]
+MaxTokens = Annotated[int, Option(min=1, help="The most tokens in a response.")]
+OwnTags = Annotated[
+    tuple[str, str] | None,
+    Option(metavar="OPEN CLOSE", help="The thinking tags, for a model whose tags are not known."),
+]
+Keywords = Annotated[
+    list[str] | None,
+    Option("--keyword", help="Marks a reflection step, in place of the defaults. Repeatable."),
+]
+
+
+def load(model: str, tags: tuple[str, str] | None, **settings: Any) -> "Reasoner":
+    """`reflctrl.load`, with the libraries' chatter silenced apart from download progress."""
+    import huggingface_hub.utils as hub
+    from transformers.utils import logging
+
+    from ..reasoner import load
+
+    hub.logging.set_verbosity_error()
+    logging.set_verbosity_error()
+    if not hub.are_progress_bars_disabled():
+        logging.disable_progress_bar()
+        if sys.stderr.isatty():
+            hub.enable_progress_bars()
+    return load(model, tags=Tags(*tags) if tags else None, **settings)
