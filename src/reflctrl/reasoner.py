@@ -124,7 +124,9 @@ class Reasoner:
         require_count("max_tokens", max_tokens, 1)
         conversations = _conversations(questions)
         given = {"temperature": temperature, "top_p": top_p}
-        sampling = replace(self.engine.sampling, **{k: v for k, v in given.items() if v is not None})
+        sampling = replace(
+            self.engine.sampling, **{k: v for k, v in given.items() if v is not None}
+        )
         count, requests = len(conversations), []
         repeats: Counter[Any] = Counter()
         for conversation, own_strength, own_control, own_seed in zip(

@@ -57,7 +57,9 @@ class Progress:
         return float(cosine)
 
     def save(self, path: Path) -> None:
-        tensors = {f"{k}{n}": v for n, half in enumerate(self.halves) for k, v in vars(half).items()}
+        tensors = {
+            f"{k}{n}": v for n, half in enumerate(self.halves) for k, v in vars(half).items()
+        }
         metadata = {"finished": json.dumps(self.finished), "cut_off": str(self.cut_off)}
         write_atomically(path, save(tensors, metadata))
 

@@ -44,6 +44,8 @@ def trace_progress(total: int, max_tokens: int) -> Iterator[Callable[[int, int],
             logged = now
             console.print(line, highlight=False, soft_wrap=True)
 
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("starting", total=total)
         yield update

@@ -16,12 +16,13 @@ from .tags import Tags, find_tags
 Conversation = str | Sequence[Mapping[str, Any]]
 
 _PROBE = "reflctrl probe"
+_CLOCK = re.compile(r"""strftime_now\((["'])(?P<format>.*?)\1\)""")
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Any, tags: Tags | None = None) -> None:
         self.tokenizer = tokenizer
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self._template = template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         asked, prompt = (self._render(_PROBE, ask) if template else "" for ask in (False, True))
         found = tags or find_tags(prompt, ()) or find_tags(template, tokenizer.get_added_vocab())
         if found is None:
@@ -51,9 +52,8 @@ class ChatFormat:
         self, conversation: Conversation, think: bool = True, date: datetime.date | None = None
     ) -> list[int]:
         """The tokens that ask for the next turn. `date` replaces today's where templates use it."""
-        pinned = {"strftime_now": date.strftime} if date else {}
-        text = self._render(conversation, True, think, **pinned)
-        if not think and text == self._render(conversation, True, True, **pinned):
+        text = self._render(conversation, think=think, date=date)
+        if not think and text == self._render(conversation, date=date):
             # The template has no switch, so the turn starts with an empty block.
             opened = text.rstrip().endswith(self.tags.open)
             text += ("" if opened else self.tags.open + "\n") + "\n" + self.tags.close
@@ -91,7 +91,18 @@ class ChatFormat:
         first -= offsets[first] > start  # a token that straddles the start belongs to the turn
         return first, bisect_left(offsets, written.end())
 
-    def _render(self, conversation: Conversation, ask: bool, think: bool = True, **extra: Any) -> str:
+    def _render(
+        self,
+        conversation: Conversation,
+        ask: bool = True,
+        think: bool = True,
+        date: datetime.date | None = None,
+    ) -> str:
+        template = self._template
+        if not template:
+            raise ReflctrlError(f"{self.tokenizer.name_or_path} has no chat template")
+        if date:  # templates take only plain data, so the clock cannot be passed in
+            template = _CLOCK.sub(lambda call: repr(date.strftime(call["format"])), template)
         if isinstance(conversation, str):
             conversation = [{"role": "user", "content": conversation}]
         try:
@@ -100,7 +111,7 @@ class ChatFormat:
                 tokenize=False,
                 add_generation_prompt=ask,
                 enable_thinking=think,
-                **extra,
+                chat_template=template,
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise ReflctrlError(f"the chat template failed: {first_line(error)}") from error

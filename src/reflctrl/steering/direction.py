@@ -52,7 +52,7 @@ class Direction:
         metadata = {"format_version": str(FORMAT_VERSION), "fit": json.dumps(self.fit)}
         if self.model:
             metadata["model"] = json.dumps(asdict(self.model))
-        metadata["crc32"] = self._checksum()
+        metadata["crc32"] = self._checksum(metadata)
         write_atomically(Path(path), save({"attn": self.attn, "mlp": self.mlp}, metadata))
 
     @classmethod
@@ -68,8 +68,8 @@ class Direction:
                 attn, mlp = map(file.get_tensor, SITES)
             model = Identity(**json.loads(metadata["model"])) if "model" in metadata else None
             direction = cls(attn, mlp, model, json.loads(metadata.get("fit", "{}")))
-            if "crc32" in metadata and metadata["crc32"] != direction._checksum():
-                raise ValueError("it is damaged (its tensors do not match their checksum)")
+            if "crc32" in metadata and metadata["crc32"] != direction._checksum(metadata):
+                raise ValueError("it is damaged (its contents do not match their checksum)")
         except (SafetensorError, OSError, ValueError, TypeError) as error:
             raise ReflctrlError(
                 f"cannot read {path} as a direction file: {first_line(error)}"
@@ -100,8 +100,10 @@ class Direction:
             )
         return torch.stack([self.attn, self.mlp])
 
-    def _checksum(self) -> str:
-        return str(zlib.crc32(self.attn.numpy().tobytes() + self.mlp.numpy().tobytes()))
+    def _checksum(self, metadata: dict[str, str]) -> str:
+        text = metadata.get("model", "") + metadata.get("fit", "")
+        parts = self.attn.numpy().tobytes(), self.mlp.numpy().tobytes(), text.encode()
+        return str(zlib.crc32(b"".join(parts)))
 
 
 def missing_direction(model_name: str) -> ReflctrlError:

@@ -26,7 +26,9 @@ _NOWAIT = re.compile(
 
 
 class Rule:
-    def __init__(self, chat: ChatFormat, vocab_size: int, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, chat: ChatFormat, vocab_size: int, device: torch.device | str = "cpu"
+    ) -> None:
         self.chat, self.device = chat, device
         # Models pad their vocabulary with ids that have no text.
         texts = (chat.texts + [""] * vocab_size)[:vocab_size]

@@ -54,7 +54,9 @@ class Sites:
             for layer in decoder_layers(model)
         ]
         self.depth = len(self._layers)
-        self.vectors = None if vectors is None else vectors.to(model.device)  # [site, layer, hidden]
+        self.vectors = (
+            None if vectors is None else vectors.to(model.device)
+        )  # [site, layer, hidden]
         self.gains: Tensor | None = None  # [rows, site, layer]
         self.rows_to_read: Tensor | None = None
         self._read: dict[tuple[int, int], Tensor] = {}

@@ -54,7 +54,9 @@ def steer(
         raise missing_direction(model.name_or_path)
     sites = Sites(model, direction.vectors_for(model, allow_other_model) if direction else None)
     vocab_size = model.config.get_text_config().vocab_size
-    follower = _Follower(Rule(ChatFormat(tokenizer, tags), vocab_size, model.device), sites, control)
+    follower = _Follower(
+        Rule(ChatFormat(tokenizer, tags), vocab_size, model.device), sites, control
+    )
     with (
         sites.attached(),
         model.register_forward_pre_hook(follower.before, with_kwargs=True),
@@ -70,7 +72,9 @@ def _announcing_prompts(model: Any, follower: "_Follower") -> Iterator[None]:
     original, patched_before = model.generate, "generate" in vars(model)
 
     @wraps(original)
-    def generate(inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def generate(
+        inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         beams = kwargs.get("num_beams") or getattr(generation_config, "num_beams", None)
         if (beams or model.generation_config.num_beams or 1) > 1:
             raise ReflctrlError("steer() does not support beam search; pass num_beams=1")

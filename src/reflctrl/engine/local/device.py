@@ -34,6 +34,8 @@ def spare_memory(device: torch.device) -> int:
         # In a container, the figure above is the host's. The limit reads "max" if there is none.
         with suppress(OSError, ValueError):
             limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-            usage = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))
+            usage = dict(
+                map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+            )
             free = min(free, limit - int(usage["anon"]))
     return int(free * _SHARE)

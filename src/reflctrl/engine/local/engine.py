@@ -140,14 +140,19 @@ class LocalEngine:
         offsets = list(accumulate((chunk.samples for chunk in chunks), initial=0))
         for chunk, state, first in zip(chunks, states, offsets, strict=False):
             sequence, request = chunk.sequence, chunk.sequence.request
-            for row, length in enumerate(range(chunk.end - chunk.samples + 1, chunk.end + 1), first):
+            for row, length in enumerate(
+                range(chunk.end - chunk.samples + 1, chunk.end + 1), first
+            ):
                 count = length - sequence.prompt_length
                 if (penalty := request.sampling.repetition_penalty) != 1:
                     seen = sequence.tokens[: chunk.start] + chunk.tokens[: length - chunk.start]
                     penalise_repeats(logits[row], seen, penalty)
                 if request.control.constrains:
                     logits[row] = self.rule.constrain(
-                        request.control, logits[row], state[length - chunk.start], torch.tensor(count)
+                        request.control,
+                        logits[row],
+                        state[length - chunk.start],
+                        torch.tensor(count),
                     )
                 groups[request.sampling][row] = draw(request.seed, count)
         tokens = np.empty(len(logits), int)

@@ -17,8 +17,7 @@ Attend = Callable[[Tensor, LayerCache, Layout, Scoring], Tensor]
 # Families whose attention is fully described by what they pass to the attention function. Others
 # may hide a window in a mask or keep recurrent state. The tests hold each to transformers' logits.
 PAGED_FAMILIES = frozenset(
-    "exaone4 gemma gemma2 gemma3_text glm4 glm4_moe gpt_oss granite llama ministral3 mistral "
-    "mixtral olmo2 olmo3 qwen2 qwen3 qwen3_moe seed_oss smollm3".split()
+    ["exaone4", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "llama", "ministral3", "mistral", "mixtral", "olmo2", "olmo3", "qwen2", "qwen3", "qwen3_moe", "seed_oss", "smollm3"]
 )
 # The other kinds of RoPE depend on the longest sequence in the pass.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn"}
@@ -62,7 +61,9 @@ class PagedRunner:
         device = self._model.device
         layout = Layout(chunks, device)
 
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, how: Scoring) -> Tensor:
+        def attend(
+            layer: int, queries: Tensor, keys: Tensor, values: Tensor, how: Scoring
+        ) -> Tensor:
             if layer not in self._caches:
                 self._caches[layer] = LayerCache(keys, self._dtype, self._capacity)
             self._caches[layer].store(keys, values, layout)

@@ -43,7 +43,9 @@ def _sample_among(
     top, tokens = probabilities.topk(min(count, probabilities.shape[1]))
     if sampling.top_k:
         top = top / top.sum(-1, keepdim=True)
-    kept = (top.cumsum(-1) - top < sampling.top_p) & (top >= sampling.min_p * top[:, :1]) & (top > 0)
+    kept = (
+        (top.cumsum(-1) - top < sampling.top_p) & (top >= sampling.min_p * top[:, :1]) & (top > 0)
+    )
     mass = (top * kept).cumsum(-1)
     if sampling.top_p == 1 and not sampling.min_p:  # nothing is cut, so the total is known
         target = uniform

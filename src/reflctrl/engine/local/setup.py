@@ -41,7 +41,9 @@ def prepare(model: Any, settings: Settings) -> tuple[PagedRunner | OwnCacheRunne
         try:
             model.to(settings.device)
         except torch.OutOfMemoryError as error:
-            raise ReflctrlError(f"{model.name_or_path} does not fit on {settings.device}") from error
+            raise ReflctrlError(
+                f"{model.name_or_path} does not fit on {settings.device}"
+            ) from error
 
     memory = settings.cache_bytes or spare_memory(settings.device)
     blocks = max(memory, 0) // (BLOCK * _values_per_token(model.config) * dtype.itemsize)

@@ -98,7 +98,10 @@ def _attend(
                             high - low,
                             (address(scores) + low * 4, scores_size),
                             (here + column * item, width * item),
-                            (address(out) + ((token * heads + head) * width + column) * 4, width * 4),
+                            (
+                                address(out) + ((token * heads + head) * width + column) * 4,
+                                width * 4,
+                            ),
                             (ahead + column * block * item, PANEL * item),
                         )
 

@@ -34,7 +34,9 @@ def _read_panel_row(emit: Emitter, address: Value, dtype: Any) -> list[Value]:
 
 
 @intrinsic
-def add_tile(_: Any, stored: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, ahead: Any) -> Any:
+def add_tile(
+    _: Any, stored: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, ahead: Any
+) -> Any:
     """`out[rows, PANEL] += x[rows, depth] @ w[depth, PANEL]`, with `w` of the type of `stored`.
 
     Each matrix is an (address, bytes between rows) pair. `ahead` walks the memory to prefetch.

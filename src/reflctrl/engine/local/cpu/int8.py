@@ -100,7 +100,9 @@ def _byte_products(emit: Emitter, unsigned: Value, signed: Value) -> Value:
 
 
 @intrinsic
-def _add_tile(_: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any) -> Any:
+def _add_tile(
+    _: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any
+) -> Any:
     """Add one group's products to a tile. All matrices are addresses; `pace` moves `ahead`."""
 
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
@@ -131,7 +133,9 @@ def _add_tile(_: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead:
                         emit.prefetch(emit.offset(emit.offset(ahead, word, pace), half, 64))
                     weights = [weight(word, half, bytes_) for half in range(2)]
                     for row, half in cells:
-                        products = _byte_products(emit, weights[half], activation(row, word, bytes_))
+                        products = _byte_products(
+                            emit, weights[half], activation(row, word, bytes_)
+                        )
                         accumulate(narrow[row, half], products)
                 for cell in cells:
                     sums = emit.sext(emit.load(narrow[cell]), Vector(I32, 2 * LANES))

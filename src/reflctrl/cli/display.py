@@ -1,0 +1,98 @@
+"""Showing responses in a terminal as they arrive."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..reasoning.steps import Keywords, split_steps
+
+if TYPE_CHECKING:
+    from ..reasoning.transcript import Response
+
+Stream = Iterable[tuple[int, "Response"]]
+
+REFLECTION_MARK = "[reflection] "
+# A model's text must not be able to send commands to the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def single(stream: Stream, keywords: Keywords) -> "Response":
+    """Print each paragraph once it is whole, and meanwhile redraw it as it grows."""
+    console, printed = Console(), 0
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        for _, response in stream:
+            paragraphs = _paragraphs(response, keywords, printed)
+            growing = Text() if response.finish_reason or not paragraphs else paragraphs.pop()
+            live.update(growing, refresh=True)
+            for paragraph in paragraphs:
+                console.print(paragraph, end="\n\n", soft_wrap=True)
+            printed += len(paragraphs)
+    Console(stderr=True).print(_counts(response))
+    return response
+
+
+def side_by_side(stream: Stream, titles: list[str], keywords: Keywords) -> list["Response"]:
+    """Follow the last lines of two responses, and then print both whole."""
+    console = Console()
+    latest: dict[int, Response] = {}
+
+    def table(last_lines: int | None) -> Table:
+        columns = [Column(title, ratio=1, overflow="fold") for title in titles]
+        grid = Table(*columns, box=box.MINIMAL, expand=True, show_edge=False, show_footer=True)
+        cells: list[RenderableType] = [Text() for _ in titles]
+        for index, response in latest.items():
+            columns[index].footer = _counts(response)
+            cells[index] = text = Text("\n\n").join(_paragraphs(response, keywords))
+            if last_lines:
+                width = max(console.width // 2 - 3, 1)
+                end = text[max(len(text) - last_lines * width, 0) :]
+                cells[index] = Group(*list(end.wrap(console, width))[-last_lines:])
+        grid.add_row(*cells)
+        return grid
+
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        for index, response in stream:
+            latest[index] = response
+            if console.is_terminal:
+                live.update(table(max(console.height - 8, 1)), refresh=True)
+    console.print(table(None))
+    plain, steered = latest[0], latest[1]
+    if plain.thinking_tokens:
+        change = steered.thinking_tokens / plain.thinking_tokens - 1
+        console.print(
+            f"\nThinking tokens: {plain.thinking_tokens} unsteered, {steered.thinking_tokens} "
+            f"steered ({change:+.0%} in this one sample)",
+            highlight=False,
+        )
+    return [plain, steered]
+
+
+def _paragraphs(response: "Response", keywords: Keywords, skip: int = 0) -> list[Text]:
+    """The steps and then the answer's paragraphs, apart from the first `skip`."""
+    steps = split_steps(response.thinking)
+    answer = f"Answer:\n{response.answer}".split("\n\n") if response.answer else []
+    paragraphs = []
+    for index, words in list(enumerate(steps + answer))[skip:]:
+        words = _CONTROL_CHARACTERS.sub("", words)
+        if index >= len(steps):
+            paragraphs.append(Text(words))
+        elif keywords.is_reflection(words):
+            paragraphs.append(Text.assemble((REFLECTION_MARK, "bold"), words, style="yellow"))
+        else:
+            paragraphs.append(Text(words, style="dim"))
+    return paragraphs
+
+
+def _counts(response: "Response") -> Text:
+    cut_off = "\nCut off at the token limit" if response.finish_reason == "length" else ""
+    return Text(
+        f"{response.thinking_tokens} thinking tokens, {response.answer_tokens} answer tokens\n"
+        f"{response.steps} steps, {response.reflection_steps} with reflection{cut_off}",
+        style="bold",
+    )

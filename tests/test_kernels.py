@@ -1,0 +1,65 @@
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from reflctrl.engine.local.cpu import int8
+from reflctrl.engine.local.cpu.linear import PackedLinear
+
+
+def linear(inputs, outputs, dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Linear(inputs, outputs, dtype=dtype).requires_grad_(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_float_products(dtype):
+    layer = linear(70, 45, dtype)
+    packed = PackedLinear(layer, quantise=False)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 50):
+        x = torch.randn(rows, 70)
+        torch.testing.assert_close(packed(x), x @ layer.weight.float().T + layer.bias.float())
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 50])
+def test_int8_error_is_small_even_with_outliers(rows):
+    layer, x = linear(700, 300), torch.randn(rows, 700)
+    x[:, 3] *= 300
+    assert PackedLinear(layer, quantise=True)(x).dist(layer(x)) < 0.025 * layer(x).norm()
+
+
+def test_int8_sums_cannot_overflow():
+    """The worst case: activations parallel to weights, flat or spiked before or after rotation."""
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(256)] for i in range(256)])
+    shapes = torch.ones(256, 256).tril()[[0, 1, 3, 7, 31, 255]]
+    rotated = shapes @ torch.tensor(hadamard * np.array(int8._SIGNS)).float()
+    x = torch.cat([shapes, -shapes, rotated, -rotated, torch.randn(40, 256)])
+    x /= x.norm(dim=1, keepdim=True)
+    layer = nn.Linear(256, len(x), bias=False).requires_grad_(False)
+    layer.weight[:] = x
+    torch.testing.assert_close(PackedLinear(layer, True)(x), x @ x.T, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("quantise", [False, True])
+def test_a_row_does_not_depend_on_its_batch(quantise):
+    packed, x = PackedLinear(linear(300, 40), quantise), torch.randn(20, 300)
+    x[0] = 0
+    assert torch.equal(packed(x), torch.cat([packed(row[None]) for row in x]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors always run this way")
+def test_the_kernels_without_avx2(tmp_path):
+    """ARM processors take the same portable branch."""
+    plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "int8 or batch"],
+        env=os.environ | plain | {"NUMBA_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout

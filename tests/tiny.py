@@ -1,0 +1,152 @@
+"""Tiny random models, and tokenizers whose templates end as real families' do."""
+
+from functools import cache
+
+import torch
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from reflctrl import Direction, Reasoner
+from reflctrl.engine.local.engine import LocalEngine
+from reflctrl.engine.local.setup import Settings
+from reflctrl.reasoning.chat import ChatFormat
+from reflctrl.reasoning.steps import Keywords
+
+LAYERS, HIDDEN, VOCAB = 4, 48, 300
+THINK = ("<think>", "</think>")
+WORDS = ("Wait", " wait", " waiter", "Hmm,", " But", " so")
+DELIMITERS = ("\n\n", ".\n\n", "?\n\n")
+
+
+def template(ending, header="<|assistant|>\n", system=""):
+    return (
+        "{{ bos_token }}" + system + "{% for m in messages %}"
+        "<|{{ m.role }}|>{{ '\n' + m.content }}<|stop|>{% endfor %}"
+        "{% if add_generation_prompt %}{{ " + repr(header) + " }}" + ending + "{% endif %}"
+    )
+
+
+OPENED = template("{{ '<think>\n' }}")
+MODEL_OPENS = template(
+    "{% if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}",
+    system="Use <think> a\n\nb </think> and then <think>\n\n",
+)
+
+
+@cache
+def tokenizer(chat_template=OPENED, tags=THINK, words=WORDS + DELIMITERS):
+    """One token a byte, plus `words` and `tags`. Like Llama's, it adds a BOS by default."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "<|stop|>", "<pad>", *tags])
+    backend.add_tokens([AddedToken(word, normalized=False) for word in words])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|stop|>",
+        pad_token="<pad>",
+        padding_side="left",
+        chat_template=chat_template,
+    )
+
+
+_WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = {
+    "exaone4": _WINDOWS,
+    "gemma": {},
+    "gemma2": _WINDOWS | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": _WINDOWS,
+    "glm4": {},
+    "glm4_moe": _EXPERTS | {"n_routed_experts": 4},
+    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.2},
+    "llama": {"attention_bias": True},
+    "ministral3": {"sliding_window": 7},
+    "mistral": {"sliding_window": 7},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 7},
+    "olmo2": {},
+    "olmo3": _WINDOWS,
+    "qwen2": _WINDOWS | {"use_sliding_window": True},
+    "qwen3": {"num_attention_heads": 14},  # more heads to a group than a tile has rows
+    "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "seed_oss": {},
+    "smollm3": {"use_cache": False},
+    # These take the slower path.
+    "gemma4_text": _WINDOWS
+    | {
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+    "llama4_text": {"num_local_experts": 2, "attention_chunk_size": 8, "intermediate_size_mlp": 32},
+    "qwen2_moe": _WINDOWS
+    | _EXPERTS
+    | {"num_experts": 4, "use_sliding_window": True, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+
+
+def model(family="llama", seed=0, **overrides):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": HIDDEN,
+        "intermediate_size": 72,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.1,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+        "pad_token_id": 258,
+    }
+    config = AutoConfig.for_model(family, **settings | FAMILIES[family] | overrides)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    built.eval().requires_grad_(False)
+    for parameter in built.parameters():
+        if parameter.ndim == 1:  # biases and norms start constant, which would hide mistakes
+            parameter += 0.1 * torch.randn_like(parameter)
+    return built
+
+
+def talker(seed=0):
+    """A model that often ends a step and often says "Wait", and seldom stops."""
+    built = model(seed=seed)
+    built.model.embed_tokens.weight[:, 0] = 30  # a constant feature, to act as a bias
+    built.model.norm.weight[:] = 2
+    built.model.norm.weight[0] = 1
+    head = built.lm_head.weight
+    head[:, 0] = -1
+    for word, bias in {".\n\n": 0.1, " wait": 0.1, " so": 0.1, " waiter": 0.1, "x": 0.1}.items():
+        head[tokenizer().encode(word, add_special_tokens=False), 0] = bias
+    return built
+
+
+def direction(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return Direction(*torch.randn(2, LAYERS, HIDDEN, generator=generator))
+
+
+def reasoner(built=None, chat_tokenizer=None, tags=None, **settings):
+    built, steering = built or model(), direction()
+    chat = ChatFormat(chat_tokenizer or tokenizer(), tags)
+    vectors = steering.vectors_for(built)
+    engine = LocalEngine(built, chat, vectors, Settings(torch.device("cpu"), **settings))
+    return Reasoner(engine, steering, Keywords())
+
+
+def save(folder, built=None, chat_tokenizer=None):
+    (built or model()).save_pretrained(folder)
+    (chat_tokenizer or tokenizer()).save_pretrained(folder)
+    return str(folder)
