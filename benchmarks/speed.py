@@ -1,6 +1,7 @@
 """reflctrl against `transformers.generate`, on the same prompts in one run. Use an idle machine.
 
-The rate is that of decoding: tokens after every request has its first, over the time they took.
+Each run samples one question, once or 32 times. The rate is that of decoding:
+tokens after every request has its first, over the time they took.
 reflctrl steers, transformers does not, and both sample with the model's defaults.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import gc
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import torch
 import transformers
 
 import reflctrl
-from reflctrl.evaluation.datasets import builtin_questions
+from reflctrl.evaluation.datasets import builtin_questions, sample
 from reflctrl.options import DEFAULT_MODEL, DEFAULT_STRENGTH
 
 
@@ -30,21 +32,32 @@ class Clock(transformers.generation.BaseStreamer):
         pass
 
 
-def transformers_rate(model, tokenizer, conversations: list, tokens: int) -> float:
-    inputs = tokenizer.apply_chat_template(
-        conversations, add_generation_prompt=True, padding=True, return_tensors="pt"
-    ).to(model.device)
-    clock = Clock()
-    # SmolLM3's config turns the cache off, which would be no fair comparison.
-    model.generate(**inputs, max_new_tokens=tokens, use_cache=True, streamer=clock)
+@torch.inference_mode()
+def transformers_rate(model, tokenizer, conversation: list, batch: int, steps: int) -> float:
+    prompt = tokenizer.apply_chat_template(
+        conversation, add_generation_prompt=True, return_tensors="pt"
+    ).input_ids.to(model.device)
+    # The prompt is read once and its cache copied. That is untimed, and saves minutes on a CPU.
+    output = model(prompt[:, :-1], use_cache=True, logits_to_keep=1)
+    name = "cache" if "cache" in output else "past_key_values"
+    output[name].batch_repeat_interleave(batch)
+    prompts, clock = prompt.repeat(batch, 1), Clock()
+    model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=steps + 1,
+        use_cache=True,  # SmolLM3's config turns it off, which would be no fair comparison
+        streamer=clock,
+        **{name: output[name]},
+    )
     _prompt, first, *rest = clock.times
-    return len(conversations) * len(rest) / (rest[-1] - first)
+    return batch * len(rest) / (rest[-1] - first)
 
 
-def reflctrl_rate(reasoner, conversations: list, tokens: int) -> float:
+def reflctrl_rate(reasoner, conversation: list, batch: int, tokens: int) -> float:
     """Timed until the first request ends, so that the batch is full throughout."""
-    counts, start = [0] * len(conversations), None
-    stream = reasoner.stream(conversations, DEFAULT_STRENGTH, max_tokens=tokens, seed=0)
+    counts, start = [0] * batch, None
+    stream = reasoner.stream([conversation] * batch, DEFAULT_STRENGTH, max_tokens=tokens, seed=0)
     for index, response in stream:
         counts[index] = response.thinking_tokens + response.answer_tokens
         if start is None and all(counts):
@@ -55,39 +68,31 @@ def reflctrl_rate(reasoner, conversations: list, tokens: int) -> float:
     return (sum(counts) - before) / (time.perf_counter() - start)
 
 
-def conversations(batch: int, repeat: int) -> list:
-    """Other questions each repeat. SmolLM3's long default system prompt is left out, because
-    transformers would spend most of the run reading it once for each request."""
-    system = {"role": "system", "content": "/system_override Think step by step."}
-    questions = builtin_questions()[3::7] + builtin_questions()[::7] + builtin_questions()[5::7]
-    picked = (questions * (1 + repeat))[repeat * batch :][:batch]
-    return [[system, {"role": "user", "content": question}] for question in picked]
+def conversation(question: str) -> list:
+    """With a short system prompt: transformers takes minutes to read SmolLM3's own on a CPU."""
+    system = "/system_override Think in <think> </think> tags, and then answer."
+    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
 
 
 def measure(options: argparse.Namespace) -> dict:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="left")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     model.to(options.device)
+    fastest = "int8" if options.device == "cpu" else "bfloat16"
     results = {}
-    for precision, batch, tokens in (("bfloat16", 1, 128), ("int8", 32, 48)):
-        if precision == "int8" and options.device != "cpu":
-            precision = "bfloat16"
+    # reflctrl's rate for one request depends on the text, so it writes a longer stretch. That of
+    # transformers does not, so a few steps measure it.
+    for precision, batch, tokens, steps in (("bfloat16", 1, 200, 16), (fastest, 32, 24, 2)):
         reasoner = reflctrl.load(options.model, precision=precision, device=options.device)
-        transformers_rate(
-            model, tokenizer, [[{"role": "system", "content": "/system_override"}]], 2
-        )
-        reasoner.generate(conversations(1, 0), DEFAULT_STRENGTH, max_tokens=2)
-        # In turns, because a shared machine's speed drifts. transformers' rate does not depend on
-        # the text, so a few steps measure it.
-        pairs = []
-        for repeat in range(options.repeats if batch == 1 else options.batch_repeats):
-            work = conversations(batch, repeat)
-            theirs = transformers_rate(model, tokenizer, work, 24 if batch == 1 else 5)
-            pairs.append(
-                {"transformers": theirs, "reflctrl": reflctrl_rate(reasoner, work, tokens)}
-            )
-            print(precision, batch, pairs[-1], flush=True)
-        results[f"{precision}, batch {batch}"] = pairs
+        reasoner.generate([conversation("Warm up.")], DEFAULT_STRENGTH, max_tokens=2)
+        pairs = results[f"{precision}, batch {batch}"] = []
+        # In turns, because a shared machine's speed drifts.
+        for question in sample(builtin_questions(), options.repeats, seed=1):
+            asked = conversation(question)
+            theirs = transformers_rate(model, tokenizer, asked, batch, steps)
+            ours = reflctrl_rate(reasoner, asked, batch, tokens)
+            pairs.append({"transformers": round(theirs, 3), "reflctrl": round(ours, 3)})
+            print(precision, batch, pairs[-1], file=sys.stderr)
         del reasoner
         gc.collect()
     return results
@@ -102,7 +107,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--batch-repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, help="also save the rates as JSON")
     options = parser.parse_args()
     results = measure(options)

@@ -82,7 +82,7 @@ def test_guesses_save_passes_and_change_nothing(alone):
     reasoner = tiny.reasoner(tiny.talker())
     passes = record_passes(reasoner)
     assert generate(reasoner, [1]) == [alone[1]]
-    assert len(passes) < 0.9 * 90
+    assert len(passes) < alone[1].thinking_tokens
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -199,7 +199,7 @@ PIECES = ["<think>", "</think>", "</", "<", "think>", "\n", " ", "a", "é", FINA
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(PIECES)), st.sampled_from(list(Phase)), st.booleans())
 def test_any_chunking_splits_alike(pieces, phase, with_markup):
-    tags = Tags("<think>", "</think>", FAMILIES[-1].answer * with_markup)
+    tags = Tags("<think>", "</think>", FAMILIES[-1].before_answer * with_markup)
     results = []
     for chunks in (["".join(pieces)], pieces, "".join(pieces)):
         splitter = Splitter(tags, phase)

@@ -82,6 +82,7 @@ FAMILIES = {
         "vocab_size_per_layer_input": VOCAB,
         "hidden_size_per_layer_input": 8,
     },
+    "phi3": {},
     "llama4_text": {"num_local_experts": 2, "attention_chunk_size": 8, "intermediate_size_mlp": 32},
     "qwen2_moe": _WINDOWS
     | _EXPERTS

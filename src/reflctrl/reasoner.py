@@ -123,7 +123,7 @@ class Reasoner:
         """The engine's requests, all checked, so that a bad one fails before any work is done."""
         require_count("max_tokens", max_tokens, 1)
         conversations = _conversations(questions)
-        given = {"temperature": temperature, "top_p": top_p}
+        given: dict[str, Any] = {"temperature": temperature, "top_p": top_p}
         sampling = replace(
             self.engine.sampling, **{k: v for k, v in given.items() if v is not None}
         )
@@ -171,7 +171,7 @@ class Reasoner:
 
 
 def _conversations(questions: str | Iterable[Conversation]) -> list[Conversation]:
-    conversations = [questions] if isinstance(questions, str) else list(questions)
+    conversations = list[Conversation]([questions] if isinstance(questions, str) else questions)
     for number, question in enumerate(conversations, 1):
         if isinstance(question, str):
             if not question.strip():

@@ -65,8 +65,8 @@ def fit(
         if store:
             store.unlink()
         raise ReflctrlError(
-            f"too few steps to fit: {len(requests)} traces gave {reflection_steps} reflection steps "
-            f"and {other_steps} others, and each kind needs {MIN_STEPS}. Use more or harder "
+            f"too few steps to fit: {len(requests)} traces gave {reflection_steps} reflection "
+            f"steps and {other_steps} others, and each kind needs {MIN_STEPS}. Use more or harder "
             "questions, a higher --max-tokens, or the model's own words for reflection (--keyword)"
         )
     record = {

@@ -1,6 +1,7 @@
 """Progress and time left, on stderr."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -8,44 +9,49 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-_LOG_EVERY = 30  # seconds between lines, where there is no terminal to redraw
+_WINDOW = 30  # seconds: of the rate, and between lines where there is no terminal to redraw
 _TYPICAL_TOKENS = 1000
+
+
+def tokens_left(total: int, finished: int, tokens: int, max_tokens: int) -> float:
+    """A batch's traces all finish late, so their count alone says little. The mean length starts
+    from a typical one, and moves towards the tokens spent per finished trace."""
+    weight = min(total, 32)
+    mean = (tokens + weight * _TYPICAL_TOKENS) / (finished + weight)
+    return min((total - finished) * min(mean, max_tokens), total * max_tokens - tokens)
 
 
 @contextmanager
 def trace_progress(total: int, max_tokens: int) -> Iterator[Callable[[int, int], None]]:
     """Yields a function to call with the traces finished and the tokens run."""
-    console = Console(stderr=True)
-    columns = BarColumn(20), TextColumn("{task.description}")
-    started = logged = time.monotonic()
-    resumed: int | None = None
+    console = Console(stderr=True, highlight=False)
+    logged = time.monotonic()
+    recent = deque([(logged, 0)])
+    resumed = 0
 
     def update(finished: int, tokens: int) -> None:
         nonlocal resumed, logged
-        if resumed is None:
-            resumed = finished
-            if resumed:
-                console.print(f"Resuming after {resumed} of {total} traces", highlight=False)
         if not tokens:
+            if resumed := finished:
+                console.print(f"Resuming after {finished} of {total} traces")
             return
         now = time.monotonic()
-        rate = tokens / (now - started)
-        # A batch's traces all finish late, so their count alone says little. Each unfinished one
-        # is taken to need as many tokens as this run has spent per finished one, within bounds.
-        unfinished, ended = total - finished, finished - resumed
-        each = min((tokens + _TYPICAL_TOKENS) / (ended + 1), _TYPICAL_TOKENS, max_tokens)
-        left = max((total - resumed) * each - tokens, unfinished * min(each, tokens / total) / 2)
+        recent.append((now, tokens))
+        while len(recent) > 2 and now - recent[1][0] > _WINDOW:
+            recent.popleft()
+        rate = max(tokens - recent[0][1], 1) / max(now - recent[0][0], 1e-3)
+        left = tokens_left(total - resumed, finished - resumed, tokens, max_tokens) / rate
         line = (
             f"{finished}/{total} traces, {tokens:,} tokens at {rate:.0f} a second, "
-            f"about {timedelta(seconds=round(left / rate))} left"
+            f"about {timedelta(seconds=round(left))} left"
         )
         bar.update(task, completed=finished, description=line)
-        if not console.is_terminal and now - logged >= _LOG_EVERY:
+        if not console.is_terminal and (now - logged >= _WINDOW or finished == total):
             logged = now
-            console.print(line, highlight=False, soft_wrap=True)
+            console.print(line, soft_wrap=True)
 
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting", total=total)
+    columns = BarColumn(10), TextColumn("{task.description}")
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("starting", total=total)
+    with bar:
         yield update

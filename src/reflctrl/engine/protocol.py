@@ -1,6 +1,6 @@
 """What the rest of reflctrl may assume of an engine."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -68,7 +68,7 @@ class Engine(Protocol):
     identity: Identity
     precision: str
     sampling: Sampling  # the model's own defaults
-    stop_tokens: Container[int]
+    stop_tokens: frozenset[int]
     max_batch: int
 
     def check(self, request: Request) -> None:

@@ -57,7 +57,7 @@ class ChatFormat:
             # The template has no switch, so the turn starts with an empty block.
             opened = text.rstrip().endswith(self.tags.open)
             text += ("" if opened else self.tags.open + "\n") + "\n" + self.tags.close
-            text += self.tags.answer or "\n\n"
+            text += "".join(self.tags.before_answer) or "\n\n"
         return self.encode(text)
 
     @cached_property

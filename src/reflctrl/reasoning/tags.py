@@ -8,11 +8,11 @@ from ..errors import ReflctrlError
 
 @dataclass(frozen=True)
 class Tags:
-    """`answer` is markup that some families write between the closing tag and the answer."""
+    """`before_answer` is markup that some families write after the closing tag."""
 
     open: str
     close: str
-    answer: str = ""
+    before_answer: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for tag in (self.open, self.close):
@@ -30,7 +30,7 @@ FAMILIES = (
     Tags(
         "<|channel|>analysis<|message|>",
         "<|end|>",
-        answer="<|start|>assistant<|channel|>final<|message|>",
+        before_answer=("<|start|>assistant", "<|channel|>final<|message|>"),
     ),
 )
 

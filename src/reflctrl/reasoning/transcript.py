@@ -1,5 +1,6 @@
 """A response as it arrives: tokens in, thinking and answer out."""
 
+import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -56,12 +57,9 @@ class Splitter:
                 return
             self.phase = Phase.ANSWER
         # A model whose thinking was ended for it may close the block a second time.
-        markup = [tags.close] if self._thought else []
-        if tags.answer:  # a model that skips its thinking starts part of the way through this
-            markup += [tags.answer, tags.answer[tags.answer.find(tags.open[:4]) :]]
-        for tag in markup:
-            text = text.replace(tag, "")
-        self.answer += text if final else self._hold(text, markup)
+        markup = [tags.close] * self._thought + list(tags.before_answer)
+        *parts, last = re.split("|".join(map(re.escape, markup)), text) if markup else [text]
+        self.answer += "".join(parts) + (last if final else self._hold(last, markup))
 
     def _hold(self, text: str, tags: list[str]) -> str:
         self._held = max((partial_tag(text, tag) for tag in tags), key=len, default="")

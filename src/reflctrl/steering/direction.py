@@ -106,9 +106,9 @@ class Direction:
         return str(zlib.crc32(b"".join(parts)))
 
 
-def missing_direction(model_name: str) -> ReflctrlError:
+def missing_direction(model_name: str | None) -> ReflctrlError:
     return ReflctrlError(
-        f"there is no direction for {model_name or 'this model'}; fit one with `reflctrl fit --model "
-        f"{shlex.quote(model_name or 'MODEL')} --out direction.safetensors`, then pass "
+        f"there is no direction for {model_name or 'this model'}; fit one with `reflctrl fit "
+        f"--model {shlex.quote(model_name or 'MODEL')} --out direction.safetensors`, then pass "
         "--direction direction.safetensors (in Python, direction=)"
     )

@@ -33,13 +33,14 @@ def load_tokenizer(name: str) -> Any:
 def load_model(name: str, precision: Precision) -> Any:
     dtype = "auto" if precision in ("auto", "int8") else getattr(torch, precision)
     with _loading(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers fills these with noise
             raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
     return model.eval().requires_grad_(False)

@@ -16,9 +16,11 @@ Attend = Callable[[Tensor, LayerCache, Layout, Scoring], Tensor]
 
 # Families whose attention is fully described by what they pass to the attention function. Others
 # may hide a window in a mask or keep recurrent state. The tests hold each to transformers' logits.
-PAGED_FAMILIES = frozenset(
-    ["exaone4", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "llama", "ministral3", "mistral", "mixtral", "olmo2", "olmo3", "qwen2", "qwen3", "qwen3_moe", "seed_oss", "smollm3"]
-)
+PAGED_FAMILIES = {
+    *("llama", "mistral", "mixtral", "ministral3", "smollm3", "granite", "seed_oss", "gpt_oss"),
+    *("qwen2", "qwen3", "qwen3_moe", "glm4", "glm4_moe"),
+    *("gemma", "gemma2", "gemma3_text", "olmo2", "olmo3", "exaone4"),
+}
 # The other kinds of RoPE depend on the longest sequence in the pass.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn"}
 
@@ -36,7 +38,7 @@ def can_page(config: Any) -> bool:
 def _paged_attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, _mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    scoring = Scoring(*map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    scoring = Scoring(options["scaling"], *map(options.get, ("sliding_window", "softcap", "s_aux")))
     flat = (tensor[0].transpose(0, 1) for tensor in (queries, keys, values))
     return options["attend"](module.layer_idx, *flat, scoring)[None], None
 

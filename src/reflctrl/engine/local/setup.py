@@ -36,7 +36,7 @@ def prepare(model: Any, settings: Settings) -> tuple[PagedRunner | OwnCacheRunne
         from . import cpu  # imported here, because other devices need not wait for Numba
 
         attend = cpu.attend
-        cpu.pack_model(model, settings.int8, widen=paged)
+        cpu.pack_model(model, settings.int8, known_family=paged)
     else:
         try:
             model.to(settings.device)

@@ -186,7 +186,7 @@ def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np
                     start,
                     address(out) + first * out_size + np.int64(panel) * PANEL * 4,
                     out_size,
-                    # Each tile fetches its share of the next group, so memory time hides in compute.
+                    # Each tile fetches a share of the next group: memory time hides in compute.
                     start + size + size * tile // tiles,
                     -(-PANEL * 4 // tiles),
                 )

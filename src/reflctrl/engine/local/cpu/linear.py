@@ -47,21 +47,22 @@ class PackedLinear(nn.Module):
         return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
-def pack_model(model: Any, quantise: bool, widen: bool) -> None:
-    """Replace the model's linear layers, one at a time so that memory holds each only once.
-
-    With `widen`, activations become float32 where the model allows it.
-    """
+def pack_model(model: Any, quantise: bool, known_family: bool) -> None:
+    """Replace the model's linear layers, one at a time so that memory holds each only once."""
     use_torch_threads()
     names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     for name in names:
-        model.set_submodule(name, PackedLinear(model.get_submodule(name), quantise))
+        linear = model.get_submodule(name)
+        packed = PackedLinear(linear, quantise)
+        if not known_family:  # some read it directly; it stays mapped from the file until then
+            packed.weight = linear.weight
+        model.set_submodule(name, packed)
 
     # The kernels work in float32, so the rest does too, which saves two casts a product. Experts
-    # and convolutions keep their own weights, and with them the checkpoint's activations.
+    # keep their own weights, and with them the checkpoint's activations.
     embedding = model.get_input_embeddings()
     others = [p for p in model.parameters() if p is not embedding.weight]
-    if widen and all(parameter.ndim == 1 for parameter in others):
+    if known_family and all(parameter.ndim == 1 for parameter in others):
         for parameter in others:
             parameter.data = parameter.data.float()
         embedding.register_forward_hook(lambda _module, _args, output: output.float())
