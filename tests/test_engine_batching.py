@@ -147,6 +147,14 @@ def test_threads_share_the_engine(alone):
         assert list(pool.map(lambda index: generate(reasoner, [index])[0], range(5))) == alone
 
 
+def test_a_stop_token_ends_the_response_and_is_counted():
+    model = tiny.talker()
+    model.generation_config.eos_token_id = tiny.tokenizer().convert_tokens_to_ids([" so"])
+    responses = tiny.reasoner(model).generate(QUESTIONS, seed=0, max_tokens=500)
+    assert {response.finish_reason for response in responses} == {"stop"}
+    assert all(r.thinking_tokens and " so" not in r.thinking for r in responses)
+
+
 def test_seeds():
     reasoner = tiny.reasoner()
 

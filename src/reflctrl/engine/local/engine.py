@@ -2,10 +2,8 @@
 
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ...errors import ReflctrlError
+from ...options import SITES
 from ...reasoning.chat import ChatFormat
-from ...reasoning.transcript import FinishReason
 from ...steering.direction import missing_direction
 from ...steering.identity import Identity
 from ...steering.rule import Rule
 from ...steering.sites import Sites
-from ..protocol import Request, Sampling, Update
+from ..protocol import Request, Update
 from . import checkpoint
 from .blocks import BLOCK
-from .sampler import draw, penalise_repeats, sample
+from .sampler import choose_tokens
 from .scheduler import Scheduler
 from .sequence import Chunk, Sequence
 from .setup import Settings, prepare
@@ -84,113 +82,36 @@ class LocalEngine:
         with self._lock:
             try:
                 for chunks in self._runner.passes(self._scheduler.schedule()):
-                    states = [self._states(chunk) for chunk in chunks]
-                    logits, readings = self._run(chunks, states)
-                    sampled = self._sample(chunks, states, logits)
+                    logits, readings = self._run(chunks)
+                    sampled = choose_tokens(chunks, logits)
                     for chunk, tokens, reading in zip(chunks, sampled, readings, strict=True):
-                        self._advance(chunk, tokens, reading)
+                        sequence = chunk.sequence
+                        update = sequence.advance(chunk, tokens, reading, self.stop_tokens)
+                        if update.finish_reason:
+                            self._scheduler.remove(sequence)
+                        if update.tokens or update.activations or update.finish_reason:
+                            sequence.deliver(update)
             except BaseException:
                 self._scheduler.forget_cache()
                 raise
 
-    def _states(self, chunk: Chunk) -> Tensor:
-        """The rule's state before the chunk, and after each of its tokens."""
-        known, own = chunk.sequence.states, len(chunk.tokens) - chunk.guesses
-        states = [known[max(chunk.start - 1, 0)], *known[chunk.start : chunk.start + own]]
-        return torch.tensor(states + self.rule.follow(states[-1], chunk.tokens[own:]))
-
-    def _run(
-        self, chunks: list[Chunk], states: list[Tensor]
-    ) -> tuple[Tensor, list[dict[int, Tensor]]]:
+    def _run(self, chunks: list[Chunk]) -> tuple[Tensor, list[dict[int, Tensor]]]:
         """One steered pass. Returns its logits, and each chunk's activations by position."""
-        offsets = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
-        gains = np.zeros((offsets[-1], 2, self._sites.depth), np.float32)
-        wanted: dict[int, tuple[int, int]] = {}  # row -> chunk, position
-        for index, (chunk, state) in enumerate(zip(chunks, states, strict=True)):
-            sequence, request = chunk.sequence, chunk.sequence.request
-            positions = torch.arange(chunk.start, chunk.end)
-            if request.control.strength:
-                generated = positions >= sequence.prompt_length
-                steered = self.rule.steered(request.control, state[1:], generated).numpy()
-                if steered.any():
-                    rows = offsets[index] + np.flatnonzero(steered)
-                    gains[rows] = request.control.gains(self._sites.depth)
-            if request.capture:
-                captured = self.rule.captured(request.capture, state[:-1], state[1:])
-                for position in positions[captured & (positions >= sequence.read)].tolist():
-                    wanted[offsets[index] + position - chunk.start] = index, position
-
         sites, device = self._sites, self._device
+        gains = np.zeros((sum(len(c.tokens) for c in chunks), len(SITES), sites.depth), np.float32)
+        captured = [chunk.captured() for chunk in chunks]
+        rows_to_read, first_row = [], 0
+        for chunk, positions in zip(chunks, captured, strict=True):
+            shift = first_row - chunk.start
+            rows_to_read += [position + shift for position in positions]
+            if rows := [position + shift for position in chunk.steered()]:
+                gains[rows] = chunk.sequence.request.control.gains(sites.depth)
+            first_row += len(chunk.tokens)
+
         sites.gains = torch.from_numpy(gains).to(device) if gains.any() else None
-        sites.rows_to_read = torch.tensor(list(wanted), device=device) if wanted else None
-        with sites.attached() if wanted or gains.any() else nullcontext():
+        sites.rows_to_read = torch.tensor(rows_to_read, device=device) if rows_to_read else None
+        # Most passes have no delimiter, and run without hooks.
+        with sites.attached() if rows_to_read or gains.any() else nullcontext():
             logits = self._runner.forward(chunks).float()
-
-        readings: list[dict[int, Tensor]] = [{} for _ in chunks]
-        if wanted:
-            for (index, position), row in zip(wanted.values(), sites.take_readings(), strict=True):
-                readings[index][position] = row.clone()
-        return logits, readings
-
-    def _sample(self, chunks: list[Chunk], states: list[Tensor], logits: Tensor) -> list[list[int]]:
-        """For each chunk, the token after its own last one and after each of its guesses."""
-        if logits.sum(-1).isnan().any():
-            raise ReflctrlError("the model's output is not a number; lower the strength")
-        groups: dict[Sampling, dict[int, float]] = defaultdict(dict)  # row -> its draw
-        offsets = list(accumulate((chunk.samples for chunk in chunks), initial=0))
-        for chunk, state, first in zip(chunks, states, offsets, strict=False):
-            sequence, request = chunk.sequence, chunk.sequence.request
-            for row, length in enumerate(
-                range(chunk.end - chunk.samples + 1, chunk.end + 1), first
-            ):
-                count = length - sequence.prompt_length
-                if (penalty := request.sampling.repetition_penalty) != 1:
-                    seen = sequence.tokens[: chunk.start] + chunk.tokens[: length - chunk.start]
-                    penalise_repeats(logits[row], seen, penalty)
-                if request.control.constrains:
-                    logits[row] = self.rule.constrain(
-                        request.control,
-                        logits[row],
-                        state[length - chunk.start],
-                        torch.tensor(count),
-                    )
-                groups[request.sampling][row] = draw(request.seed, count)
-        tokens = np.empty(len(logits), int)
-        for sampling, draws in groups.items():
-            rows = logits if len(groups) == 1 else logits[list(draws)]
-            tokens[list(draws)] = sample(rows, sampling, list(draws.values()))
-        return [tokens[first:last].tolist() for first, last in pairwise(offsets)]
-
-    def _advance(self, chunk: Chunk, sampled: list[int], readings: dict[int, Tensor]) -> None:
-        sequence = chunk.sequence
-        sequence.computed = chunk.end - chunk.guesses
-        finish_reason: FinishReason | None = None
-        for token in sampled:
-            sequence.states += self.rule.follow(sequence.states[-1], [token])
-            sequence.tokens.append(token)
-            if token in self.stop_tokens:
-                finish_reason = "stop"
-                break
-            fed = sequence.computed - chunk.start
-            if chunk.tokens[fed : fed + 1] != [token]:
-                break
-            sequence.computed += 1  # a right guess, so what was computed from it stands
-
-        known = len(sequence.tokens) if sampled else sequence.computed
-        if known >= sequence.max_length:
-            finish_reason = finish_reason or "length"
-        if finish_reason or known > sequence.reported or readings:
-            update = Update(
-                tokens=sequence.tokens[sequence.reported : known],
-                activations={
-                    position - sequence.prompt_length: reading
-                    for position, reading in readings.items()
-                    if position < sequence.computed
-                },
-                finish_reason=finish_reason,
-            )
-            sequence.read = max(sequence.read, sequence.computed)
-            sequence.reported = max(sequence.reported, known)
-            if finish_reason:
-                self._scheduler.remove(sequence)
-            sequence.deliver(update)
+        readings = iter(sites.take_readings() if rows_to_read else ())
+        return logits, [{p: next(readings).clone() for p in positions} for positions in captured]

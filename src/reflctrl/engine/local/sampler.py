@@ -5,17 +5,42 @@ guessing leave a response as it would be alone.
 """
 
 import random
+from collections import defaultdict
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from ...errors import ReflctrlError
 from ..protocol import Sampling
+from .sequence import Chunk
 
 _SHORTLIST = 64  # nearly always holds the nucleus, and spares sorting the vocabulary
 
 
-def draw(seed: int, position: int) -> float:
-    return random.Random(f"{seed} {position}").random()
+def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
+    """For each chunk, the token after its own last one and after each of its guesses."""
+    if logits.sum(-1).isnan().any():
+        raise ReflctrlError("the model's output is not a number; try --precision float32")
+    groups: dict[Sampling, dict[int, float]] = defaultdict(dict)  # each row's draw
+    ends = [(c, end) for c in chunks for end in range(c.end - c.samples + 1, c.end + 1)]
+    for row, (chunk, end) in enumerate(ends):
+        sequence, request = chunk.sequence, chunk.sequence.request
+        count = end - sequence.prompt_length
+        if (penalty := request.sampling.repetition_penalty) != 1:
+            seen = sequence.tokens[: chunk.start] + chunk.tokens[: end - chunk.start]
+            penalise_repeats(logits[row], seen, penalty)
+        if request.control.constrains:
+            place = chunk.states[end - chunk.start], torch.tensor(count)
+            logits[row] = sequence.rule.constrain(request.control, logits[row], *place)
+        groups[request.sampling][row] = random.Random(f"{request.seed} {count}").random()
+
+    tokens: dict[int, int] = {}
+    for sampling, draws in groups.items():
+        rows = logits if len(groups) == 1 else logits[list(draws)]
+        tokens.update(zip(draws, sample(rows, sampling, list(draws.values())), strict=True))
+    in_order = (tokens[row] for row in range(len(ends)))
+    return [list(islice(in_order, chunk.samples)) for chunk in chunks]
 
 
 def penalise_repeats(logits: Tensor, seen: list[int], penalty: float) -> None:

@@ -1,9 +1,14 @@
 """One request's progress through the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from ...reasoning.transcript import FinishReason
 from ...steering.rule import Rule
 from ..protocol import Request, Update
 
@@ -12,7 +17,7 @@ class Sequence:
     def __init__(
         self, request: Request, deliver: Callable[[Update], None], rule: Rule, context: int
     ) -> None:
-        self.request, self.deliver = request, deliver
+        self.request, self.deliver, self.rule = request, deliver, rule
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.replay]
         self.max_length = min(len(self.tokens) + request.max_tokens, context)
@@ -26,6 +31,34 @@ class Sequence:
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []
         self.own_cache: Any = None  # on the slower path only
+
+    def advance(
+        self, chunk: "Chunk", sampled: list[int], readings: dict[int, Tensor], stops: Container[int]
+    ) -> Update:
+        """Take in a pass's results, up to the first token that was not guessed."""
+        self.computed = chunk.end - chunk.guesses
+        finish_reason: FinishReason | None = None
+        for token in sampled:
+            self.states += self.rule.follow(self.states[-1], [token])
+            self.tokens.append(token)
+            if token in stops:
+                finish_reason = "stop"
+                break
+            if self.computed == chunk.end or chunk.tokens[self.computed - chunk.start] != token:
+                break
+            self.computed += 1
+
+        known = len(self.tokens) if sampled else self.computed
+        if known >= self.max_length:
+            finish_reason = finish_reason or "length"
+        tokens = self.tokens[self.reported : known]
+        activations = {
+            position - self.prompt_length: reading
+            for position, reading in readings.items()
+            if position < self.computed
+        }
+        self.read, self.reported = max(self.read, self.computed), max(self.reported, known)
+        return Update(tokens, activations, finish_reason)
 
 
 @dataclass
@@ -46,3 +79,28 @@ class Chunk:
         """How many of its last positions need logits."""
         sequence = self.sequence
         return self.guesses + 1 if len(sequence.tokens) <= self.end < sequence.max_length else 0
+
+    @cached_property
+    def states(self) -> Tensor:
+        """The rule's state before the chunk, and after each of its tokens."""
+        known, own = self.sequence.states, len(self.tokens) - self.guesses
+        states = [known[max(self.start - 1, 0)], *known[self.start : self.start + own]]
+        return torch.tensor(states + self.sequence.rule.follow(states[-1], self.tokens[own:]))
+
+    def steered(self) -> list[int]:
+        """The positions that get the direction."""
+        sequence, control = self.sequence, self.sequence.request.control
+        if not control.strength:
+            return []
+        positions = torch.arange(self.start, self.end)
+        generated = positions >= sequence.prompt_length
+        return positions[sequence.rule.steered(control, self.states[1:], generated)].tolist()
+
+    def captured(self) -> list[int]:
+        """The positions whose activations are wanted and have not been delivered."""
+        sequence, capture = self.sequence, self.sequence.request.capture
+        if not capture:
+            return []
+        positions = torch.arange(self.start, self.end)
+        wanted = sequence.rule.captured(capture, self.states[:-1], self.states[1:])
+        return positions[wanted & (positions >= sequence.read)].tolist()
