@@ -74,7 +74,7 @@ def test_preemption_and_guesses_capture_each_delimiter_once():
 
     expected = captured(without_guesses(tiny.reasoner(tiny.talker())))
     assert len(expected) > 60
-    tight = tiny.reasoner(tiny.talker(), cache_bytes=13 * BLOCK_BYTES)
+    tight = tiny.reasoner(tiny.talker(), cache_bytes=13 * BLOCK_BYTES, draft=True)
     assert captured(tight) == pytest.approx(expected, abs=1e-3)
 
 
@@ -83,6 +83,17 @@ def test_guesses_save_passes_and_change_nothing(alone):
     passes = record_passes(reasoner)
     assert generate(reasoner, [1]) == [alone[1]]
     assert len(passes) < alone[1].thinking_tokens
+
+
+@pytest.mark.parametrize("picks", [[0], [1], [3], [4], [1, 2], [0, 3, 4]])
+def test_drafts_change_nothing(alone, picks):
+    assert generate(tiny.reasoner(tiny.talker(), draft=True), picks) == [alone[i] for i in picks]
+
+
+def test_most_drafts_are_kept():
+    updates = list(tiny.reasoner(draft=True).stream("Q", max_tokens=90, temperature=0))
+    assert updates[-1][1].finish_reason == "length"
+    assert len(updates) < 90 / 2
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from reflctrl.engine.local.cpu import int8
-from reflctrl.engine.local.cpu.linear import PackedLinear
+from reflctrl.engine.local.cpu.linear import PackedLinear, PackedWeights
 
 
 def linear(inputs, outputs, dtype=torch.float32):
@@ -31,6 +31,12 @@ def test_int8_error_is_small_even_with_outliers(rows):
     layer, x = linear(700, 300), torch.randn(rows, 700)
     x[:, 3] *= 300
     assert PackedLinear(layer, quantise=True)(x).dist(layer(x)) < 0.025 * layer(x).norm()
+
+
+def test_rough_weights_are_as_close_as_four_bits_allow():
+    weight, x = linear(700, 300).weight, torch.randn(9, 700)
+    product = PackedWeights(weight, "rough").multiply(x)[:, :300]
+    assert product.dist(x @ weight.T) < 0.12 * (x @ weight.T).norm()
 
 
 def test_int8_sums_cannot_overflow():
@@ -57,7 +63,7 @@ def test_the_kernels_without_avx2(tmp_path):
     """ARM processors take the same portable branch."""
     plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "int8 or batch"],
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "int8 or rough or batch"],
         env=os.environ | plain | {"NUMBA_CACHE_DIR": str(tmp_path)},
         capture_output=True,
         text=True,

@@ -44,12 +44,13 @@ def load(
     allow_other_model: bool = False,
     max_batch: int = 64,
     cache_bytes: int | None = None,
+    draft: bool | None = None,
 ) -> "Reasoner":
     """Load a model from the hub or a folder. docs/python.md describes the options."""
     precision = precision or "auto"
     require_choice("engine", engine, EngineName)
     require_choice("precision", precision, Precision)
-    settings = Settings(choose_device(device), precision == "int8", max_batch, cache_bytes)
+    settings = Settings(choose_device(device), precision == "int8", max_batch, cache_bytes, draft)
     if isinstance(direction, str | Path):
         direction = Direction.load(direction)
     chat = ChatFormat(checkpoint.load_tokenizer(str(model)), tags)

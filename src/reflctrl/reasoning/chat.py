@@ -37,7 +37,7 @@ class ChatFormat:
         # (Magistral) announce it by ending the user's.
         added = prompt[len(asked) :] if prompt.startswith(asked) else ""
         header, tag, rest = (added or prompt.rpartition(_PROBE)[2]).partition(found.open)
-        self._header = header.removesuffix(found.close)
+        self._header_tokens = self.encode(header.removesuffix(found.close))
         empty_block = rf"\s*(?:{re.escape(found.open)}\s*)?{re.escape(found.close)}\s*"
         self._written_by_template = re.compile(f"{empty_block}|{re.escape(tag + rest)}|")
 
@@ -76,11 +76,12 @@ class ChatFormat:
         """Where the assistant's latest turn starts, and where the template's part of it ends."""
         pieces = [self.texts[token] if token < len(self.texts) else "" for token in tokens]
         text = "".join(pieces)
-        header = self._header.strip()
+        spaced = "".join(self.texts[token] for token in self._header_tokens).lstrip()
+        header = spaced.rstrip()
         opened, closed = text.rfind(self.tags.open), text.rfind(self.tags.close)
         if header and (found := text.rfind(header)) >= 0:
             start = found + len(header)
-            spacing = self._header[len(self._header.rstrip()) :]
+            spacing = spaced[len(header) :]
             start += len(spacing) if text.startswith(spacing, start) else 0
         else:  # a prompt made without the template: only an open block can be this turn's
             start = opened if opened > closed else len(text)

@@ -20,6 +20,7 @@ from ...steering.sites import Sites
 from ..protocol import Request, Update
 from . import checkpoint
 from .blocks import BLOCK
+from .guessing import draft, look_up
 from .sampler import choose_tokens
 from .scheduler import Scheduler
 from .sequence import Chunk, Sequence
@@ -40,7 +41,7 @@ class LocalEngine:
         self.precision = "int8" if settings.int8 else str(model.dtype).removeprefix("torch.")
         self._context = getattr(config, "max_position_embeddings", sys.maxsize)
         self._device = settings.device
-        self._runner, limits = prepare(model, settings)
+        self._runner, limits, self._rough = prepare(model, settings)
         self._sites = Sites(model, vectors)
         self._scheduler = Scheduler(limits)
         self.max_batch = limits.sequences
@@ -82,11 +83,8 @@ class LocalEngine:
         with self._lock:
             try:
                 for chunks in self._runner.passes(self._scheduler.schedule()):
-                    logits, readings = self._run(chunks)
-                    sampled = choose_tokens(chunks, logits)
-                    for chunk, tokens, reading in zip(chunks, sampled, readings, strict=True):
-                        sequence = chunk.sequence
-                        update = sequence.advance(chunk, tokens, reading, self.stop_tokens)
+                    self._guess(chunks)
+                    for sequence, update in self._advance(chunks):
                         if update.finish_reason:
                             self._scheduler.remove(sequence)
                         if update.tokens or update.activations or update.finish_reason:
@@ -94,6 +92,24 @@ class LocalEngine:
             except BaseException:
                 self._scheduler.forget_cache()
                 raise
+
+    def _guess(self, chunks: list[Chunk]) -> None:
+        chunks = [chunk for chunk in chunks if chunk.spare]
+        if chunks and self._rough:
+            with self._rough():
+                guesses = draft(chunks, self._advance)
+        else:
+            guesses = [look_up(chunk.sequence.tokens, chunk.spare) for chunk in chunks]
+        for chunk, tokens in zip(chunks, guesses, strict=True):
+            chunk.add_guesses(tokens)
+
+    def _advance(self, chunks: list[Chunk]) -> list[tuple[Sequence, Update]]:
+        logits, readings = self._run(chunks)
+        sampled = choose_tokens(chunks, logits)
+        return [
+            (chunk.sequence, chunk.sequence.advance(chunk, tokens, reading, self.stop_tokens))
+            for chunk, tokens, reading in zip(chunks, sampled, readings, strict=True)
+        ]
 
     def _run(self, chunks: list[Chunk]) -> tuple[Tensor, list[dict[int, Tensor]]]:
         """One steered pass. Returns its logits, and each chunk's activations by position."""

@@ -4,7 +4,6 @@ from collections import deque
 from dataclasses import dataclass
 
 from .blocks import BLOCK, BlockPool, blocks_for, prefix_keys
-from .guessing import guess
 from .sequence import Chunk, Sequence
 
 
@@ -48,7 +47,7 @@ class Scheduler:
                 self.pool.publish(sequence.prefix_keys[index], sequence.blocks[index])
             chunks.append(chunk)
             room -= len(chunk.tokens)
-        self._add_guesses(chunks)
+        self._share_spare_rows(chunks)
         return chunks
 
     def remove(self, sequence: Sequence) -> None:
@@ -92,13 +91,10 @@ class Scheduler:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
 
-    def _add_guesses(self, chunks: list[Chunk]) -> None:
+    def _share_spare_rows(self, chunks: list[Chunk]) -> None:
         spare = self.limits.free_rows - sum(len(chunk.tokens) for chunk in chunks)
-        for index, chunk in enumerate(chunks):
+        for chunk in chunks:
             sequence = chunk.sequence
-            count = min(spare // (len(chunks) - index), sequence.max_length - chunk.end - 1)
+            count = min(spare // len(chunks), sequence.max_length - chunk.end - 1)
             if count > 0 and chunk.samples and self._reserve(sequence, chunk.end + count):
-                guesses = guess(sequence.tokens, count)
-                chunk.tokens += guesses
-                chunk.guesses = len(guesses)
-                spare -= len(guesses)
+                chunk.spare = count

@@ -1,6 +1,7 @@
 """One request's progress through the engine."""
 
 from collections.abc import Callable, Container
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,13 @@ class Sequence:
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []
         self.own_cache: Any = None  # on the slower path only
+
+    def scout(self, count: int) -> "Sequence":
+        """A copy that runs `count` tokens ahead, in cache slots that this will then overwrite."""
+        scout = copy(self)
+        scout.tokens, scout.states = list(self.tokens), list(self.states)
+        scout.max_length = scout.read = len(self.tokens) + count
+        return scout
 
     def advance(
         self, chunk: "Chunk", sampled: list[int], readings: dict[int, Tensor], stops: Container[int]
@@ -68,7 +76,12 @@ class Chunk:
     sequence: Sequence
     start: int
     tokens: list[int]
+    spare: int = 0  # the guesses that the pass and the cache have room for
     guesses: int = 0
+
+    def add_guesses(self, guesses: list[int]) -> None:
+        self.tokens += guesses
+        self.guesses = len(guesses)
 
     @property
     def end(self) -> int:

@@ -1,7 +1,10 @@
 """Readying a model for the device that it will run on."""
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from .device import spare_memory
 from .runners import OwnCacheRunner, PagedRunner, can_page
 from .scheduler import Limits
 
+Rough = Callable[[], AbstractContextManager[None]]  # switches to weights that only guess
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -21,6 +26,7 @@ class Settings:
     int8: bool = False
     max_batch: int = 64
     cache_bytes: int | None = None  # by default, most of what the device has free
+    draft: bool | None = None  # by default, where it pays
 
     def __post_init__(self) -> None:
         require_count("max_batch", self.max_batch, 1)
@@ -30,13 +36,22 @@ class Settings:
             raise ReflctrlError("int8 runs on the CPU only; add --device cpu, or leave it out")
 
 
-def prepare(model: Any, settings: Settings) -> tuple[PagedRunner | OwnCacheRunner, Limits]:
-    dtype, paged, attend = model.dtype, can_page(model.config), attention.attend
+def prepare(
+    model: Any, settings: Settings
+) -> tuple[PagedRunner | OwnCacheRunner, Limits, Rough | None]:
+    dtype, paged = model.dtype, can_page(model.config)
+    dense = all(parameter.ndim <= 2 for parameter in model.parameters())  # experts are stacked
+    attend, rough = attention.attend, None
     if settings.device.type == "cpu":
         from . import cpu  # imported here, because other devices need not wait for Numba
 
         attend = cpu.attend
-        cpu.pack_model(model, settings.int8, known_family=paged)
+        drafts = paged and dense and _wants_drafts(model, settings)
+        layers = cpu.pack_model(model, settings.int8, with_rough=drafts, keep=not paged)
+        if paged and dense:
+            cpu.widen_activations(model)
+        if drafts:
+            rough = partial(cpu.rough_weights, layers)
     else:
         try:
             model.to(settings.device)
@@ -49,11 +64,20 @@ def prepare(model: Any, settings: Settings) -> tuple[PagedRunner | OwnCacheRunne
     blocks = max(memory, 0) // (BLOCK * _values_per_token(model.config) * dtype.itemsize)
     if not paged:
         limits = Limits(settings.max_batch, sys.maxsize, blocks, free_rows=0, share_prompts=False)
-        return OwnCacheRunner(model), limits
+        return OwnCacheRunner(model), limits, None
     # On a CPU, longer passes gain nothing and their activations fall out of its caches.
     tokens = settings.max_batch + (128 if settings.device.type == "cpu" else 1024)
-    limits = Limits(settings.max_batch, tokens, blocks, free_rows=6, share_prompts=True)
-    return PagedRunner(model, attend, dtype, blocks), limits
+    free_rows = 6 if dense else 0  # with experts, each further row reads further weights
+    limits = Limits(settings.max_batch, tokens, blocks, free_rows, share_prompts=True)
+    return PagedRunner(model, attend, dtype, blocks), limits, rough
+
+
+def _wants_drafts(model: Any, settings: Settings) -> bool:
+    """Drafts pay where a pass waits on the weights, and need room for a quarter as many again."""
+    if settings.draft is not None:
+        return settings.draft
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    return not settings.int8 and size > 1e9 and spare_memory(settings.device) > 1.5 * size
 
 
 def _values_per_token(config: Any) -> int:

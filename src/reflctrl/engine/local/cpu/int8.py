@@ -22,13 +22,14 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from .floats import address, widen
-from .simd import F32, FEATURES, I8, I16, I32, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector
+from .simd import F32, FEATURES, I8, I16, I32, I64, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector
 
 GROUP = 256
 WORDS = GROUP // 4  # a word is 4 neighbouring inputs, of which each 16-bit lane takes 2
 _RUN = 8  # words between two widenings of the 16-bit sums
 _LANE_STRIDES = (1, 4, 8, 16)  # the index bits in which the 16 values of a lane differ
 _MAX_PAIR, _MAX_NORM = 126.5, 178.5  # the limits above, less what rounding can add
+_ROUGH_STEP = 0.335  # in standard deviations: the best spacing of 16 levels for a Gaussian
 
 # A quantised group, in words: the values, each run's two starting sums, and the scale.
 _STARTS, _SCALE, _RECORD = WORDS, WORDS + WORDS // _RUN, 80
@@ -101,13 +102,14 @@ def _byte_products(emit: Emitter, unsigned: Value, signed: Value) -> Value:
 
 @intrinsic
 def _add_tile(
-    _: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any
+    _: Any, stored: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any
 ) -> Any:
     """Add one group's products to a tile. All matrices are addresses; `pace` moves `ahead`."""
 
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
         emit = Emitter(builder)
-        rows, x, w, out, out_size, ahead, pace = arguments
+        rows, x, w, out, out_size, ahead, pace = arguments[1:]
+        folds = 2 if stored.dtype == types.uint32 else 1  # words of weights in a stored word
         bytes_, shorts, ints = Vector(I8, 4 * LANES), Vector(I16, 2 * LANES), Vector(I32, LANES)
         floats = Vector(F32, LANES)
 
@@ -118,6 +120,13 @@ def _add_tile(
         def weight(word: Value | int, half: int, kind: ir.Type) -> Value:
             return emit.read(emit.offset(emit.offset(w, word, PANEL * 4), half, LANES * 4), kind)
 
+        def weight_bytes(word: Value, half: int, fold: int) -> Value:
+            if folds == 1:
+                return weight(word, half, bytes_)
+            nibbles = emit.shl(weight(word, half, ints), ints(4 * fold))
+            centred = emit.or_(emit.and_(nibbles, ints(0xF0F0F0F0)), ints(0x08080808))
+            return emit.bitcast(centred, bytes_)
+
         def accumulate(total: Value, value: Value) -> None:
             emit.store(emit.add(emit.load(total), value), total)
 
@@ -127,28 +136,30 @@ def _add_tile(
             with emit.repeat(WORDS // _RUN) as run:
                 start = emit.offset(run.index, _STARTS)
                 narrow = {cell: emit.variable(activation(cell[0], start, shorts)) for cell in cells}
-                with emit.repeat(_RUN) as within:
-                    word = emit.offset(within.index, run.index, _RUN)
+                with emit.repeat(_RUN // folds) as within:
+                    word = emit.offset(within.index, run.index, _RUN // folds)
                     for half in range(LANES // 8):  # a word of a panel is one cache line, or two
                         emit.prefetch(emit.offset(emit.offset(ahead, word, pace), half, 64))
-                    weights = [weight(word, half, bytes_) for half in range(2)]
-                    for row, half in cells:
-                        products = _byte_products(
-                            emit, weights[half], activation(row, word, bytes_)
-                        )
-                        accumulate(narrow[row, half], products)
+                    for fold in range(folds):
+                        weights = [weight_bytes(word, half, fold) for half in range(2)]
+                        for row, half in cells:
+                            inputs = activation(row, emit.offset(I64(fold), word, folds), bytes_)
+                            products = _byte_products(emit, weights[half], inputs)
+                            accumulate(narrow[row, half], products)
                 for cell in cells:
                     sums = emit.sext(emit.load(narrow[cell]), Vector(I32, 2 * LANES))
                     accumulate(wide[cell], _add_neighbours(emit, sums))
             for row, half in cells:
                 target = emit.offset(emit.offset(out, row, out_size), half, LANES * 4)
-                scale = emit.fmul(activation(row, _SCALE, floats), weight(WORDS, half, floats))
+                scale = emit.fmul(
+                    activation(row, _SCALE, floats), weight(WORDS // folds, half, floats)
+                )
                 total = emit.sitofp(emit.load(wide[row, half]), floats)
                 emit.write(target, emit.math("fmuladd", total, scale, emit.read(target, floats)))
 
         emit.for_row_count(rows, tile)
 
-    return types.void(*[types.int64] * 7), generate
+    return types.void(stored, *[types.int64] * 7), generate
 
 
 @njit(parallel=True, cache=True, nogil=True)
@@ -165,6 +176,37 @@ def pack(weights: np.ndarray, panels: np.ndarray) -> None:
                 panels[panel, group, WORDS, column] = record[_SCALE]
 
 
+@njit(parallel=True, cache=True, nogil=True, fastmath=True)
+def pack_rough(weights: np.ndarray, panels: np.ndarray) -> None:
+    """As `pack`, at 4 bits a weight, into uint32 `[panels, groups, WORDS // 2 + 1, PANEL]`.
+
+    The values are stretched to fill their range, which gives up the bound on the sums. That does
+    no harm, because these weights only make guesses.
+    """
+    for panel in prange(len(panels)):
+        record, nibbles = np.empty(_RECORD, np.int32), np.empty(GROUP, np.uint8)
+        values, scale, words = (
+            record.view(np.int8),
+            record.view(np.float32),
+            nibbles.view(np.uint32),
+        )
+        for column in range(PANEL):
+            row = weights[panel * PANEL + column]
+            for group in range(panels.shape[1]):
+                _quantise(weights, address(row) + group * GROUP * weights.itemsize, address(record))
+                squares = np.float32(1)
+                for i in range(GROUP):
+                    squares += np.float32(values[i]) ** 2
+                per_step = np.float32(1 / (_ROUGH_STEP * np.sqrt(squares / GROUP)))
+                for i in range(GROUP):
+                    level = np.int32(np.float32(values[i]) * per_step + np.float32(8))
+                    nibbles[i] = min(max(level, np.int32(0)), np.int32(15))
+                for word in range(WORDS // 2):
+                    panels[panel, group, word, column] = words[2 * word] << 4 | words[2 * word + 1]
+                scale[_SCALE] /= 16 * per_step
+                panels[panel, group, WORDS // 2, column] = record[_SCALE]
+
+
 @njit(parallel=True, cache=True, nogil=True)
 def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     groups, rows, _ = records.shape
@@ -174,13 +216,14 @@ def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np
             _quantise(x, source, address(records) + (np.int64(group) * rows + row) * _RECORD * 4)
 
     tiles = -(-rows // TILE_ROWS)
-    size, out_size = (WORDS + 1) * PANEL * 4, out.shape[1] * 4
+    size, out_size = panels.strides[1], out.shape[1] * 4
     for panel in prange(len(panels)):
         for group in range(groups):
             start = address(panels) + (np.int64(panel) * groups + group) * size
             for tile in range(tiles):
                 first, last = rows * tile // tiles, rows * (tile + 1) // tiles
                 _add_tile(
+                    panels,
                     last - first,
                     address(records) + (group * rows + first) * _RECORD * 4,
                     start,
@@ -193,5 +236,5 @@ def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np
 
 
 def add_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    """`out += x @ weights`, for float32 `x` and weights from `pack`."""
+    """`out += x @ weights`, for float32 `x` and weights from `pack` or `pack_rough`."""
     _add_product(x, np.empty((panels.shape[1], len(x), _RECORD), np.int32), panels, out)

@@ -1,6 +1,8 @@
 """Linear layers whose weights are laid out once, in the order that the kernels read them."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,53 +18,83 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return (pad(matrix, extra) if any(extra) else matrix).contiguous()
 
 
-class PackedLinear(nn.Module):
-    """Takes the place of an `nn.Linear`. A row's result does not depend on the other rows."""
+class PackedWeights:
+    """A row's product does not depend on the other rows."""
 
-    def __init__(self, linear: nn.Linear, quantise: bool) -> None:
+    def __init__(self, weight: Tensor, kind: Literal["exact", "int8", "rough"]) -> None:
+        self._group = 1 if kind == "exact" else int8.GROUP
+        weight = _padded(weight, PANEL, self._group)
+        count, groups = len(weight) // PANEL, weight.shape[1] // self._group
+        if kind == "exact":
+            self._panels = bits(allocate(count, groups, PANEL, dtype=weight.dtype))
+            floats.pack(bits(weight), self._panels)
+        elif kind == "int8":
+            self._panels = allocate(count, groups, int8.WORDS + 1, PANEL, dtype=torch.int32).numpy()
+            int8.pack(bits(weight), self._panels)
+        else:
+            words = int8.WORDS // 2 + 1
+            self._panels = allocate(count, groups, words, PANEL, dtype=torch.uint32).numpy()
+            int8.pack_rough(bits(weight), self._panels)
+        self._add_product = floats.add_product if kind == "exact" else int8.add_product
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        """float32 `[rows, outputs]`, with the outputs padded to whole panels."""
+        out = torch.zeros(len(rows), len(self._panels) * PANEL, dtype=torch.float32)
+        self._add_product(_padded(rows, 1, self._group).numpy(), self._panels, out.numpy())
+        return out
+
+
+class PackedLinear(nn.Module):
+    """Takes the place of an `nn.Linear`."""
+
+    def __init__(self, linear: nn.Linear, quantise: bool, with_rough: bool = False) -> None:
         super().__init__()
         self.out_features = linear.out_features
         self.bias = None if linear.bias is None else linear.bias.detach().float()
-        self._group = int8.GROUP if quantise else 1
-        weight = _padded(linear.weight.detach(), PANEL, self._group)
-        self._width, depth = weight.shape
-        count = self._width // PANEL
-        if quantise:
-            shape = (count, depth // int8.GROUP, int8.WORDS + 1, PANEL)
-            self._panels = allocate(*shape, dtype=torch.int32).numpy()
-            int8.pack(bits(weight), self._panels)
-        else:
-            self._panels = bits(allocate(count, depth, PANEL, dtype=weight.dtype))
-            floats.pack(bits(weight), self._panels)
-        self._add_product = int8.add_product if quantise else floats.add_product
+        weight = linear.weight.detach()
+        self.weights = self.true = PackedWeights(weight, "int8" if quantise else "exact")
+        self.rough = PackedWeights(weight, "rough") if with_rough else self.true
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = _padded(x.reshape(-1, x.shape[-1]).float(), 1, self._group)
-        out = torch.zeros(len(rows), self._width, dtype=torch.float32)
-        self._add_product(rows.numpy(), self._panels, out.numpy())
-        if self._width != self.out_features:
+        out = self.weights.multiply(x.reshape(-1, x.shape[-1]).float())
+        if out.shape[1] != self.out_features:
             out = out[:, : self.out_features].contiguous()
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
-def pack_model(model: Any, quantise: bool, known_family: bool) -> None:
-    """Replace the model's linear layers, one at a time so that memory holds each only once."""
-    use_torch_threads()
-    names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
-    for name in names:
-        linear = model.get_submodule(name)
-        packed = PackedLinear(linear, quantise)
-        if not known_family:  # some read it directly; it stays mapped from the file until then
-            packed.weight = linear.weight
-        model.set_submodule(name, packed)
+def pack_model(model: Any, quantise: bool, with_rough: bool, keep: bool) -> list[PackedLinear]:
+    """Replace the model's linear layers, one at a time so that memory holds each only once.
 
-    # The kernels work in float32, so the rest does too, which saves two casts a product. Experts
-    # keep their own weights, and with them the checkpoint's activations.
+    `keep` leaves each layer its `weight`, which some families read directly.
+    """
+    use_torch_threads()
+    layers = []
+    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+        linear = model.get_submodule(name)
+        layers.append(PackedLinear(linear, quantise, with_rough))
+        if keep:
+            layers[-1].weight = linear.weight
+        model.set_submodule(name, layers[-1])
+    return layers
+
+
+def widen_activations(model: Any) -> None:
+    """The kernels work in float32. If the rest of a packed model does too, nothing is cast."""
     embedding = model.get_input_embeddings()
-    others = [p for p in model.parameters() if p is not embedding.weight]
-    if known_family and all(parameter.ndim == 1 for parameter in others):
-        for parameter in others:
+    for parameter in model.parameters():
+        if parameter is not embedding.weight:
             parameter.data = parameter.data.float()
-        embedding.register_forward_hook(lambda _module, _args, output: output.float())
+    embedding.register_forward_hook(lambda _module, _args, output: output.float())
+
+
+@contextmanager
+def rough_weights(layers: list[PackedLinear]) -> Iterator[None]:
+    try:
+        for layer in layers:
+            layer.weights = layer.rough
+        yield
+    finally:
+        for layer in layers:
+            layer.weights = layer.true
