@@ -1,7 +1,7 @@
 import os
-import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,14 +58,15 @@ def test_a_row_does_not_depend_on_its_batch(quantise):
     assert torch.equal(packed(x), torch.cat([packed(row[None]) for row in x]))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors always run this way")
-def test_the_kernels_without_avx2(tmp_path):
-    """ARM processors take the same portable branch."""
-    plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "int8 or rough or batch"],
-        env=os.environ | plain | {"NUMBA_CACHE_DIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
+def test_the_portable_branch_at_avx512_width(tmp_path):
+    """ARM takes the portable branch and AVX-512 the wider tiles. Any processor can run both so."""
+    logits = Path(__file__).with_name("test_engine_logits.py")
+    tests = [__file__, f"{logits}::test_unsteered_and_steered[gpt_oss]", "-k", "not portable"]
+    script = (
+        "import pytest, reflctrl.engine.local.cpu.simd as simd\n"
+        "simd.FEATURES, simd.LANES, simd.PANEL = set(), 16, 32\n"
+        f"raise SystemExit(pytest.main({tests!r}))"
     )
-    assert result.returncode == 0, result.stdout
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()

@@ -32,7 +32,11 @@ OwnTags = Annotated[
 ]
 Keywords = Annotated[
     list[str] | None,
-    Option("--keyword", help="Marks a reflection step, in place of the defaults. Repeatable."),
+    Option(
+        "--keyword",
+        metavar="WORD",
+        help="Marks a reflection step, in place of the defaults. Repeatable.",
+    ),
 ]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -54,9 +54,8 @@ def steer(
         raise missing_direction(model.name_or_path)
     sites = Sites(model, direction.vectors_for(model, allow_other_model) if direction else None)
     vocab_size = model.config.get_text_config().vocab_size
-    follower = _Follower(
-        Rule(ChatFormat(tokenizer, tags), vocab_size, model.device), sites, control
-    )
+    edits = len(tokenizer), tokenizer.pad_token_id, str(tokenizer.chat_template)
+    follower = _Follower(_rule(tokenizer, edits, tags, vocab_size, model.device), sites, control)
     with (
         sites.attached(),
         model.register_forward_pre_hook(follower.before, with_kwargs=True),
@@ -64,6 +63,15 @@ def steer(
         _announcing_prompts(model, follower),
     ):
         yield
+
+
+@lru_cache(maxsize=4)
+def _rule(tokenizer: Any, _edits: Any, tags: Tags | None, vocab_size: int, device: Any) -> Rule:
+    """Cached, because reading a vocabulary takes most of a second and `steer` is used in loops.
+
+    `_edits` holds what users change in a tokenizer, so that a change makes a new rule.
+    """
+    return Rule(ChatFormat(tokenizer, tags), vocab_size, device)
 
 
 @contextmanager

@@ -43,15 +43,17 @@ def prepare(
     dense = all(parameter.ndim <= 2 for parameter in model.parameters())  # experts are stacked
     attend, rough = attention.attend, None
     if settings.device.type == "cpu":
-        from . import cpu  # imported here, because other devices need not wait for Numba
+        # Imported here, because other devices need not wait for Numba.
+        from .cpu import attention as kernel
+        from .cpu import linear
 
-        attend = cpu.attend
+        attend = kernel.attend
         drafts = paged and dense and _wants_drafts(model, settings)
-        layers = cpu.pack_model(model, settings.int8, with_rough=drafts, keep=not paged)
+        layers = linear.pack_model(model, settings.int8, with_rough=drafts, keep=not paged)
         if paged and dense:
-            cpu.widen_activations(model)
+            linear.widen_activations(model)
         if drafts:
-            rough = partial(cpu.rough_weights, layers)
+            rough = partial(linear.rough_weights, layers)
     else:
         try:
             model.to(settings.device)
