@@ -56,9 +56,9 @@ class Emitter:
         second = first if second is None else second
         return self.shuffle_vector(first, second, Vector(I32, len(indices))(indices))
 
-    def splat(self, scalar: Value, count: int = LANES) -> Value:
+    def splat(self, scalar: Value) -> Value:
         single = self.insert_element(Vector(scalar.type, 1)(None), scalar, I32(0))
-        return self.pick([0] * count, single)
+        return self.pick([0] * LANES, single)
 
     def llvm(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
