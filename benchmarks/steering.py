@@ -87,7 +87,7 @@ def report(results: list[dict]) -> None:
             low, high = np.percentile(changes[1:], [2.5, 97.5])
             level = f"{values.sum():.0f}" if is_share else f"{values.mean():.1f}"
             unit = " points" if is_share else "%"
-            cells.append(f"{level}: {changes[0]:+.0f}{unit} [{low:+.0f}, {high:+.0f}]")
+            cells.append(f"{level}: {changes[0]:+z.0f}{unit} [{low:+z.0f}, {high:+z.0f}]")
         print(f"| {measure.replace('_', ' ')} | " + " | ".join(cells) + " |")
 
 

@@ -67,7 +67,7 @@ def side_by_side(stream: Stream, titles: list[str], keywords: Keywords) -> list[
         change = steered.thinking_tokens / plain.thinking_tokens - 1
         console.print(
             f"\nThinking tokens: {plain.thinking_tokens} unsteered, {steered.thinking_tokens} "
-            f"steered ({change:+.0%} in this one sample)",
+            f"steered ({change:+z.0%} in this one sample)",
             highlight=False,
         )
     return [plain, steered]
