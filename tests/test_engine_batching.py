@@ -29,7 +29,7 @@ def without_guesses(reasoner):
 
 def record_passes(reasoner):
     passes, forward = [], reasoner.engine._runner.forward
-    reasoner.engine._runner.forward = lambda chunks: passes.append(chunks) or forward(chunks)
+    reasoner.engine._runner.forward = lambda *given: passes.append(given[0]) or forward(*given)
     return passes
 
 
@@ -62,7 +62,7 @@ def test_preempted(alone):
     assert generate(reasoner) == alone
     assert any(sequence.request.control.strength for sequence in preempted)
     caches = reasoner.engine._runner._caches.values()
-    assert sum(cache.keys.nbytes + cache.values.nbytes for cache in caches) <= 13 * BLOCK_BYTES
+    assert sum(part.nbytes for cache in caches for part in cache._stored) <= 13 * BLOCK_BYTES
 
 
 def test_preemption_and_guesses_capture_each_delimiter_once():
@@ -110,7 +110,7 @@ def test_a_shared_prefix_is_computed_once():
 def test_the_cache_grows_with_use_and_not_with_the_number_of_requests():
     reasoner = tiny.reasoner(max_batch=2)
     reasoner.generate([f"{number} {PREFIX}" for number in range(30)], max_tokens=2)
-    assert len(reasoner.engine._runner._caches[0].keys) <= 16
+    assert reasoner.engine._scheduler.pool.extent <= 16
 
 
 def test_a_free_place_is_filled_while_others_still_run():

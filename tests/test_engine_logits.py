@@ -18,12 +18,12 @@ def engine_logits(reasoner, requests):
     runner, logits = reasoner.engine._runner, [{} for _ in requests]
     forward = runner.forward
 
-    def recording(chunks):
-        rows = forward(chunks)
+    def recording(chunks, batch):
+        rows, readings = forward(chunks, batch)
         for chunk, own in zip(chunks, rows.split([c.samples for c in chunks]), strict=True):
             index = next(i for i, r in enumerate(requests) if r is chunk.sequence.request)
             logits[index] |= dict(enumerate(own.clone(), chunk.end - chunk.samples))
-        return rows
+        return rows, readings
 
     runner.forward = recording
     tokens = [list(request.prompt) for request in requests]
@@ -76,9 +76,9 @@ def test_every_fast_family_is_tested():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen3"])
-def test_the_attention_that_gpus_use(family):
+def test_attention_in_plain_torch(family):
     reasoner = tiny.reasoner(tiny.model(family))
-    reasoner.engine._runner._attend = attention.attend
+    reasoner.engine._runner._new_cache = lambda like: attention.TorchCache(like, like.dtype, 0)
     assert_matches_transformers(reasoner, tiny.model(family), [Control(), Control(-1)] * 4)
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from reflctrl.engine.local.cpu import int8
+from reflctrl.engine.local.cpu import int8, simd
 from reflctrl.engine.local.cpu.linear import PackedLinear, PackedWeights
 
 
@@ -21,12 +22,13 @@ def linear(inputs, outputs, dtype=torch.float32):
 def test_float_products(dtype):
     layer = linear(70, 45, dtype)
     packed = PackedLinear(layer, quantise=False)
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 50):
+    for rows in (*range(14), 50):
         x = torch.randn(rows, 70)
+        x = x.to(dtype).float()  # some processors round their inputs to the weights' type
         torch.testing.assert_close(packed(x), x @ layer.weight.float().T + layer.bias.float())
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 50])
+@pytest.mark.parametrize("rows", [*range(1, 9), 50])
 def test_int8_error_is_small_even_with_outliers(rows):
     layer, x = linear(700, 300), torch.randn(rows, 700)
     x[:, 3] *= 300
@@ -35,7 +37,7 @@ def test_int8_error_is_small_even_with_outliers(rows):
 
 def test_rough_weights_are_as_close_as_four_bits_allow():
     weight, x = linear(700, 300).weight, torch.randn(9, 700)
-    product = PackedWeights(weight, "rough").multiply(x)[:, :300]
+    product = torch.tensor(PackedWeights(weight, "rough").multiply(x.numpy())[:, :300])
     assert product.dist(x @ weight.T) < 0.12 * (x @ weight.T).norm()
 
 
@@ -58,15 +60,19 @@ def test_a_row_does_not_depend_on_its_batch(quantise):
     assert torch.equal(packed(x), torch.cat([packed(row[None]) for row in x]))
 
 
-def test_the_portable_branch_at_avx512_width(tmp_path):
-    """ARM takes the portable branch and AVX-512 the wider tiles. Any processor can run both so."""
+@pytest.mark.parametrize("dropped", ["avx512bf16|avx512vnni", "avx512", "avx2|avx512"])
+def test_on_processors_with_fewer_instructions(dropped, tmp_path):
+    """Without AVX2, the kernels take the portable branches, as they do on ARM."""
+    features = [
+        "-" + feature[1:] if re.match(dropped, feature[1:]) else feature
+        for feature in sorted(simd.FEATURES)
+    ]
+    if set(features) == simd.FEATURES:
+        pytest.skip("this processor lacks them anyway")
     logits = Path(__file__).with_name("test_engine_logits.py")
-    tests = [__file__, f"{logits}::test_unsteered_and_steered[gpt_oss]", "-k", "not portable"]
-    script = (
-        "import pytest, reflctrl.engine.local.cpu.simd as simd\n"
-        "simd.FEATURES, simd.LANES, simd.PANEL = set(), 16, 32\n"
-        f"raise SystemExit(pytest.main({tests!r}))"
+    tests = [__file__, logits, "-k", "test_kernels and not fewer or lower_precisions and llama"]
+    environment = {"NUMBA_CPU_FEATURES": ",".join(features), "NUMBA_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", *tests], env=os.environ | environment, capture_output=True
     )
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

@@ -69,7 +69,7 @@ def follow(chat, output, conversation="Why?", think=True, finish="stop"):
     transcript.extend(tokens, finish)
     response = transcript.response()
     assert response.thinking_tokens + response.answer_tokens == len(tokens)
-    steered = rule.steered(Control(1), torch.tensor(rule.follow(state, tokens)), torch.tensor(True))
+    steered = rule.steered("step", torch.tensor(rule.follow(state, tokens)), torch.tensor(True))
     return response, [chat.decode(tokens[: i + 1]) for i in steered.nonzero().flatten()]
 
 

@@ -71,7 +71,7 @@ FAMILIES = {
     "olmo2": {},
     "olmo3": _WINDOWS,
     "qwen2": _WINDOWS | {"use_sliding_window": True},
-    "qwen3": {"num_attention_heads": 14},  # more heads to a group than a tile has rows
+    "qwen3": {"num_attention_heads": 18},  # more heads to a group than a tile has rows
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
     "seed_oss": {},
     "smollm3": {"use_cache": False},

@@ -44,7 +44,7 @@ def load(
     allow_other_model: bool = False,
     max_batch: int = 64,
     cache_bytes: int | None = None,
-    draft: bool | None = None,
+    draft: bool = False,
 ) -> "Reasoner":
     """Load a model from the hub or a folder. docs/python.md describes the options."""
     precision = precision or "auto"

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..options import ReadAt
+from ..options import ReadAt, Where
 from ..reasoning.chat import ChatFormat
 from ..reasoning.phases import START, Phase, State, tabulate
 from .control import Control
@@ -59,9 +59,9 @@ class Rule:
     def phase(self, state: int) -> Phase:
         return self._states[state].phase
 
-    def steered(self, control: Control, states: Tensor, generated: Tensor) -> Tensor:
+    def steered(self, where: Where, states: Tensor, generated: Tensor) -> Tensor:
         """Which positions get the direction. `generated` is false in the prompt."""
-        return generated if control.where == "all-token" else generated & self._delimiter[states]
+        return generated if where == "all-token" else generated & self._delimiter[states]
 
     def captured(self, capture: Capture, before: Tensor, after: Tensor) -> Tensor:
         """Which positions are read, given the states before and after their tokens."""

@@ -73,7 +73,7 @@ class Sites:
     def take_readings(self) -> Tensor:
         """The last pass's outputs before steering, as float32 `[rows, site, layer, hidden]`."""
         readings = [self._read.pop(place) for place in sorted(self._read)]
-        return torch.stack(readings, dim=1).unflatten(1, (-1, self.depth)).cpu()
+        return torch.stack(readings, dim=1).unflatten(1, (-1, self.depth))
 
     def _visit(self, site: int, layer: int, scale: float, _m: Any, _args: Any, result: Any) -> Any:
         output = result[0] if isinstance(result, tuple) else result
@@ -81,6 +81,7 @@ class Sites:
             self._read[site, layer] = output.flatten(end_dim=-2)[self.rows_to_read].float() * scale
         if self.gains is None or self.vectors is None:
             return None
-        addition = torch.outer(self.gains[:, site, layer], self.vectors[site, layer])
-        output = output.add(addition.to(output).view(output.shape), alpha=1 / scale)
+        gains = self.gains[:, site, layer].view(*output.shape[:-1], 1).to(output.device)
+        vector = self.vectors[site, layer].to(output.device)
+        output = torch.addcmul(output, gains, vector, value=1 / scale).to(output.dtype)
         return (output, *result[1:]) if isinstance(result, tuple) else output

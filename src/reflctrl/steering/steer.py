@@ -150,7 +150,7 @@ class _Follower:
 
         if self._control.strength:
             latest, counts = self._latest(tokens.shape[1])
-            steered = self._rule.steered(self._control, latest, counts > 0)
+            steered = self._rule.steered(self._control.where, latest, counts > 0)
             self._sites.gains = steered.reshape(-1, 1, 1) * self._gains
 
     def after(self, _model: Any, _args: Any, output: Any) -> None:

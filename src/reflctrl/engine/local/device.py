@@ -23,8 +23,8 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def spare_memory(device: torch.device) -> int:
-    """The bytes that the cache may take."""
+def spare_memory(device: torch.device, spoken_for: int) -> int:
+    """The bytes that the cache may take, if `spoken_for` of the free ones are needed."""
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
     elif device.type == "mps":
@@ -38,4 +38,4 @@ def spare_memory(device: torch.device) -> int:
                 map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
             )
             free = min(free, limit - int(usage["anon"]))
-    return int(free * _SHARE)
+    return int((free - spoken_for) * _SHARE)

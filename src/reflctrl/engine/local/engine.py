@@ -3,22 +3,19 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import ReflctrlError
-from ...options import SITES
 from ...reasoning.chat import ChatFormat
 from ...steering.direction import missing_direction
 from ...steering.identity import Identity
 from ...steering.rule import Rule
-from ...steering.sites import Sites
 from ..protocol import Request, Update
 from . import checkpoint
+from .batch import Batch
 from .blocks import BLOCK
 from .guessing import draft, look_up
 from .sampler import choose_tokens
@@ -40,11 +37,10 @@ class LocalEngine:
         self.stop_tokens = checkpoint.stop_tokens(model, chat.tokenizer)
         self.precision = "int8" if settings.int8 else str(model.dtype).removeprefix("torch.")
         self._context = getattr(config, "max_position_embeddings", sys.maxsize)
-        self._device = settings.device
-        self._runner, limits, self._rough = prepare(model, settings)
-        self._sites = Sites(model, vectors)
-        self._scheduler = Scheduler(limits)
-        self.max_batch = limits.sequences
+        prepared = prepare(model, vectors, settings)
+        self._runner, self._sites, self._rough = prepared.runner, prepared.sites, prepared.rough
+        self._scheduler = Scheduler(prepared.limits)
+        self.max_batch = settings.max_batch
         self._lock = threading.RLock()
 
     def check(self, request: Request) -> None:
@@ -91,6 +87,7 @@ class LocalEngine:
                             sequence.deliver(update)
             except BaseException:
                 self._scheduler.forget_cache()
+                self._runner.forget_cache()
                 raise
 
     def _guess(self, chunks: list[Chunk]) -> None:
@@ -104,30 +101,10 @@ class LocalEngine:
             chunk.add_guesses(tokens)
 
     def _advance(self, chunks: list[Chunk]) -> list[tuple[Sequence, Update]]:
-        logits, readings = self._run(chunks)
-        sampled = choose_tokens(chunks, logits)
+        batch = Batch.of(chunks, self.rule, self._sites.depth)
+        logits, readings = self._runner.forward(chunks, batch)
+        results = zip(chunks, choose_tokens(chunks, logits), batch.by_chunk(readings), strict=True)
         return [
             (chunk.sequence, chunk.sequence.advance(chunk, tokens, reading, self.stop_tokens))
-            for chunk, tokens, reading in zip(chunks, sampled, readings, strict=True)
+            for chunk, tokens, reading in results
         ]
-
-    def _run(self, chunks: list[Chunk]) -> tuple[Tensor, list[dict[int, Tensor]]]:
-        """One steered pass. Returns its logits, and each chunk's activations by position."""
-        sites, device = self._sites, self._device
-        gains = np.zeros((sum(len(c.tokens) for c in chunks), len(SITES), sites.depth), np.float32)
-        captured = [chunk.captured() for chunk in chunks]
-        rows_to_read, first_row = [], 0
-        for chunk, positions in zip(chunks, captured, strict=True):
-            shift = first_row - chunk.start
-            rows_to_read += [position + shift for position in positions]
-            if rows := [position + shift for position in chunk.steered()]:
-                gains[rows] = chunk.sequence.request.control.gains(sites.depth)
-            first_row += len(chunk.tokens)
-
-        sites.gains = torch.from_numpy(gains).to(device) if gains.any() else None
-        sites.rows_to_read = torch.tensor(rows_to_read, device=device) if rows_to_read else None
-        # Most passes have no delimiter, and run without hooks.
-        with sites.attached() if rows_to_read or gains.any() else nullcontext():
-            logits = self._runner.forward(chunks).float()
-        readings = iter(sites.take_readings() if rows_to_read else ())
-        return logits, [{p: next(readings).clone() for p in positions} for positions in captured]

@@ -1,18 +1,18 @@
 """Two ways to run a pass: all chunks at once over the block cache, or one by one."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from .attention import Scoring
-from .cache import LayerCache, Layout
+from ...steering.sites import Sites
+from .attention import LayerCache, Scoring
+from .batch import Batch
+from .cuda.graphs import Graphs, Output
 from .sequence import Chunk
-
-Attend = Callable[[Tensor, LayerCache, Layout, Scoring], Tensor]
 
 # Families whose attention is fully described by what they pass to the attention function. Others
 # may hide a window in a mask or keep recurrent state. The tests hold each to transformers' logits.
@@ -23,6 +23,8 @@ PAGED_FAMILIES = {
 }
 # The other kinds of RoPE depend on the longest sequence in the pass.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn"}
+# Growing a device's cache copies it and voids the graphs, so it is done in strides.
+_GROWTH, _LEAST_GROWTH = 1.15, 128
 
 
 def can_page(config: Any) -> bool:
@@ -46,50 +48,79 @@ def _paged_attention(
 AttentionInterface.register("reflctrl", _paged_attention)
 
 
+def _steered(sites: Sites, batch: Batch, forward: Callable[[], Tensor]) -> Output:
+    if batch.gains is None and batch.read is None:
+        return forward(), None
+    sites.gains, sites.rows_to_read = batch.gains, batch.read
+    with sites.attached():
+        return forward(), None if batch.read is None else sites.take_readings()
+
+
 class PagedRunner:
     """The fast path: one flat batch with no padding, whatever the chunks' lengths."""
 
-    def __init__(self, model: Any, attend: Attend, dtype: torch.dtype, capacity: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        sites: Sites,
+        new_cache: Callable[[Tensor], LayerCache],
+        capacity: int,
+        graphs: Graphs | None = None,
+    ) -> None:
         model.set_attn_implementation("reflctrl")
-        self._model, self._dtype, self._capacity = model, dtype, capacity
+        self._model, self._sites, self._device = model, sites, model.device
+        self._new_cache, self._capacity, self._graphs = new_cache, capacity, graphs
         self._caches: dict[int, LayerCache] = {}
-        self._attend = attend
+        self._blocks = 0
 
     def passes(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         return [chunks] if chunks else []
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        """The logits that the chunks sample from, as `[rows, vocabulary]`."""
-        device = self._model.device
-        layout = Layout(chunks, device)
+    def forward(self, chunks: list[Chunk], batch: Batch) -> Output:
+        if (needed := int(batch.tables.max()) + 1) > self._blocks:
+            grown = max(math.ceil(needed * _GROWTH), needed + _LEAST_GROWTH)
+            self._resize(min(grown, self._capacity))
+        if self._graphs and self._graphs.suit(batch):
+            return self._graphs.replay(self._compute, batch)
+        return self._compute(batch.to(self._device))
 
+    def forget_cache(self) -> None:
+        self._caches.clear()
+        self._resize(0)
+
+    def _resize(self, blocks: int) -> None:
+        self._blocks = blocks
+        if self._graphs:
+            self._graphs.clear()
+
+    def _compute(self, batch: Batch) -> Output:
         def attend(
-            layer: int, queries: Tensor, keys: Tensor, values: Tensor, how: Scoring
+            layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
         ) -> Tensor:
             if layer not in self._caches:
-                self._caches[layer] = LayerCache(keys, self._dtype, self._capacity)
-            self._caches[layer].store(keys, values, layout)
-            return self._attend(queries, self._caches[layer], layout, how)
+                self._caches[layer] = self._new_cache(keys)
+            cache = self._caches[layer]
+            cache.reserve(self._blocks)
+            cache.store(keys, values, batch)
+            return cache.attend(queries, batch, scoring)
 
-        tokens: list[int] = []
-        rows: list[int] = []
-        for chunk in chunks:
-            tokens += chunk.tokens
-            rows += range(len(tokens) - chunk.samples, len(tokens))
-        return self._model(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=layout.positions[None],
-            use_cache=False,
-            logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
-            attend=attend,
-        ).logits[0]
+        def forward() -> Tensor:
+            return self._model(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                logits_to_keep=batch.sampled,
+                attend=attend,
+            ).logits[0]
+
+        return _steered(self._sites, batch, forward)
 
 
 class OwnCacheRunner:
     """The slower path: each sequence alone, with the model's own attention and cache."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, sites: Sites) -> None:
+        self._model, self._sites = model, sites
         # transformers renamed this argument within the supported versions.
         named = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in named else "past_key_values"
@@ -97,14 +128,21 @@ class OwnCacheRunner:
     def passes(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         return [[chunk] for chunk in chunks]
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        (chunk,) = chunks
-        output = self._model(
-            input_ids=torch.tensor([chunk.tokens], device=self._model.device),
-            position_ids=torch.arange(chunk.start, chunk.end, device=self._model.device)[None],
-            use_cache=True,
-            logits_to_keep=1,
-            **{self._cache_name: chunk.sequence.own_cache},
-        )
-        chunk.sequence.own_cache = output[self._cache_name]
-        return output.logits[0, : chunk.samples]
+    def forward(self, chunks: list[Chunk], batch: Batch) -> Output:
+        (chunk,), batch = chunks, batch.to(self._model.device)
+
+        def forward() -> Tensor:
+            output = self._model(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_name: chunk.sequence.own_cache},
+            )
+            chunk.sequence.own_cache = output[self._cache_name]
+            return output.logits[0, : chunk.samples]
+
+        return _steered(self._sites, batch, forward)
+
+    def forget_cache(self) -> None:
+        """Each sequence holds its own."""

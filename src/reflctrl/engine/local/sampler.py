@@ -20,6 +20,7 @@ _SHORTLIST = 64  # nearly always holds the nucleus, and spares sorting the vocab
 
 def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
     """For each chunk, the token after its own last one and after each of its guesses."""
+    logits = logits.float()
     if logits.sum(-1).isnan().any():
         raise ReflctrlError("the model's output is not a number; try --precision float32")
     groups: dict[Sampling, dict[int, float]] = defaultdict(dict)  # each row's draw
@@ -31,7 +32,7 @@ def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
             seen = sequence.tokens[: chunk.start] + chunk.tokens[: end - chunk.start]
             penalise_repeats(logits[row], seen, penalty)
         if request.control.constrains:
-            place = chunk.states[end - chunk.start], torch.tensor(count)
+            place = torch.tensor([chunk.states[end - chunk.start], count])
             logits[row] = sequence.rule.constrain(request.control, logits[row], *place)
         groups[request.sampling][row] = random.Random(f"{request.seed} {count}").random()
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...reasoning.transcript import FinishReason
@@ -94,26 +93,8 @@ class Chunk:
         return self.guesses + 1 if len(sequence.tokens) <= self.end < sequence.max_length else 0
 
     @cached_property
-    def states(self) -> Tensor:
+    def states(self) -> list[int]:
         """The rule's state before the chunk, and after each of its tokens."""
         known, own = self.sequence.states, len(self.tokens) - self.guesses
         states = [known[max(self.start - 1, 0)], *known[self.start : self.start + own]]
-        return torch.tensor(states + self.sequence.rule.follow(states[-1], self.tokens[own:]))
-
-    def steered(self) -> list[int]:
-        """The positions that get the direction."""
-        sequence, control = self.sequence, self.sequence.request.control
-        if not control.strength:
-            return []
-        positions = torch.arange(self.start, self.end)
-        generated = positions >= sequence.prompt_length
-        return positions[sequence.rule.steered(control, self.states[1:], generated)].tolist()
-
-    def captured(self) -> list[int]:
-        """The positions whose activations are wanted and have not been delivered."""
-        sequence, capture = self.sequence, self.sequence.request.capture
-        if not capture:
-            return []
-        positions = torch.arange(self.start, self.end)
-        wanted = sequence.rule.captured(capture, self.states[:-1], self.states[1:])
-        return positions[wanted & (positions >= sequence.read)].tolist()
+        return states + self.sequence.rule.follow(states[-1], self.tokens[own:])

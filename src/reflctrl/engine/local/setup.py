@@ -1,18 +1,24 @@
 """Readying a model for the device that it will run on."""
 
+import os
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import ReflctrlError
 from ...options import require_count
-from . import attention
-from .blocks import BLOCK
+from ...steering.sites import Sites
+from .attention import LayerCache, TorchCache
+from .blocks import BLOCK, blocks_for
+from .cuda.graphs import Graphs
 from .device import spare_memory
 from .runners import OwnCacheRunner, PagedRunner, can_page
 from .scheduler import Limits
@@ -26,60 +32,100 @@ class Settings:
     int8: bool = False
     max_batch: int = 64
     cache_bytes: int | None = None  # by default, most of what the device has free
-    draft: bool | None = None  # by default, where it pays
+    draft: bool = False
 
     def __post_init__(self) -> None:
         require_count("max_batch", self.max_batch, 1)
         if self.cache_bytes is not None:
             require_count("cache_bytes", self.cache_bytes, 1)
-        if self.int8 and self.device.type != "cpu":
-            raise ReflctrlError("int8 runs on the CPU only; add --device cpu, or leave it out")
+        for name, wanted in (("int8", self.int8), ("drafting", self.draft)):
+            if wanted and self.device.type != "cpu":
+                raise ReflctrlError(
+                    f"{name} runs on the CPU only; add --device cpu, or leave it out"
+                )
 
 
-def prepare(
-    model: Any, settings: Settings
-) -> tuple[PagedRunner | OwnCacheRunner, Limits, Rough | None]:
+@dataclass(frozen=True)
+class Backend:
+    """What a kind of device contributes to the fast path."""
+
+    cache: type[LayerCache]
+    prompt_tokens: int  # in one pass
+    graphs: bool = False
+    rough: Rough | None = None
+    mapped_bytes: int = 0  # weights that the system counts as free memory
+
+
+@dataclass(frozen=True)
+class Prepared:
+    runner: PagedRunner | OwnCacheRunner
+    limits: Limits
+    sites: Sites
+    rough: Rough | None
+
+
+def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
     dtype, paged = model.dtype, can_page(model.config)
     dense = all(parameter.ndim <= 2 for parameter in model.parameters())  # experts are stacked
-    attend, rough = attention.attend, None
-    if settings.device.type == "cpu":
-        # Imported here, because other devices need not wait for Numba.
-        from .cpu import attention as kernel
-        from .cpu import linear
+    backend = (_on_cpu if settings.device.type == "cpu" else _on_gpu)(model, settings, paged, dense)
+    sites = Sites(model, vectors)
 
-        attend = kernel.attend
-        drafts = paged and dense and _wants_drafts(model, settings)
-        layers = linear.pack_model(model, settings.int8, with_rough=drafts, keep=not paged)
-        if paged and dense:
-            linear.widen_activations(model)
-        if drafts:
-            rough = partial(linear.rough_weights, layers)
-    else:
-        try:
-            model.to(settings.device)
-        except torch.OutOfMemoryError as error:
-            raise ReflctrlError(
-                f"{model.name_or_path} does not fit on {settings.device}"
-            ) from error
-
-    memory = settings.cache_bytes or spare_memory(settings.device)
+    memory = settings.cache_bytes or spare_memory(settings.device, backend.mapped_bytes)
     blocks = max(memory, 0) // (BLOCK * _values_per_token(model.config) * dtype.itemsize)
     if not paged:
         limits = Limits(settings.max_batch, sys.maxsize, blocks, free_rows=0, share_prompts=False)
-        return OwnCacheRunner(model), limits, None
-    # On a CPU, longer passes gain nothing and their activations fall out of its caches.
-    tokens = settings.max_batch + (128 if settings.device.type == "cpu" else 1024)
-    free_rows = 6 if dense else 0  # with experts, each further row reads further weights
+        return Prepared(OwnCacheRunner(model, sites), limits, sites, None)
+    free_rows = 8 if dense else 0  # with experts, each further row reads further weights
+    tokens = settings.max_batch + backend.prompt_tokens
     limits = Limits(settings.max_batch, tokens, blocks, free_rows, share_prompts=True)
-    return PagedRunner(model, attend, dtype, blocks), limits, rough
+    graphs = None
+    if backend.graphs:
+        longest = blocks_for(model.config.max_position_embeddings)
+        graphs = Graphs(settings.device, max(settings.max_batch, free_rows), longest)
+    new_cache = partial(backend.cache, dtype=dtype, capacity=blocks)
+    runner = PagedRunner(model, sites, new_cache, blocks, graphs)
+    return Prepared(runner, limits, sites, backend.rough)
 
 
-def _wants_drafts(model: Any, settings: Settings) -> bool:
-    """Drafts pay where a pass waits on the weights, and need room for a quarter as many again."""
-    if settings.draft is not None:
-        return settings.draft
-    size = sum(parameter.nbytes for parameter in model.parameters())
-    return not settings.int8 and size > 1e9 and spare_memory(settings.device) > 1.5 * size
+def _on_cpu(model: Any, settings: Settings, paged: bool, dense: bool) -> Backend:
+    # Imported here, because other devices need not wait for Numba.
+    from .cpu import linear
+    from .cpu.attention import KernelCache
+    from .cpu.mapped import MappedFiles
+
+    if settings.draft and not (paged and dense):
+        raise ReflctrlError("drafting needs a model without experts, of a family on the fast path")
+    files = MappedFiles()
+    mapped_bytes = sum(
+        weight.nbytes
+        for weight in model.parameters()
+        if weight in files and not (settings.int8 and weight.ndim == 2)
+    )
+    layers = linear.pack_model(model, settings.int8, settings.draft, keep=not paged, files=files)
+    if paged and dense:
+        linear.widen_activations(model)
+    rough = partial(linear.rough_weights, layers) if settings.draft else None
+    # Longer passes gain nothing, and their activations fall out of the processor's caches.
+    return Backend(KernelCache, 128, rough=rough, mapped_bytes=mapped_bytes)
+
+
+def _on_gpu(model: Any, settings: Settings, paged: bool, dense: bool) -> Backend:
+    try:
+        model.to(settings.device)
+    except torch.OutOfMemoryError as error:
+        raise ReflctrlError(f"{model.name_or_path} does not fit on {settings.device}") from error
+    if settings.device.type != "cuda" or not _triton_runs(settings.device):
+        return Backend(TorchCache, 1024)
+    from .cuda.attention import TritonCache
+
+    return Backend(TritonCache, 1024, graphs=dense)  # routing to experts depends on the data
+
+
+def _triton_runs(device: torch.device) -> bool:
+    """It supports Ampere and later, and builds each kernel's launcher with a C compiler."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    generation, _ = torch.cuda.get_device_capability(device)
+    return bool(generation >= 8 and compiler and find_spec("triton"))
 
 
 def _values_per_token(config: Any) -> int:

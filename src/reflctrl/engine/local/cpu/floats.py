@@ -1,4 +1,9 @@
-"""Matrix products over 16- and 32-bit float weights, accumulated in float32."""
+"""Matrix products over float weights, read where the checkpoint's file is mapped.
+
+Repacking gigabytes of weights would double the wait for the first token, so the few activations
+are packed instead. A vector holds four lanes of each of several rows, and meets four lanes of one
+weight row, repeated. Sums are float32.
+"""
 
 from typing import Any
 
@@ -7,105 +12,131 @@ from llvmlite import ir
 from numba import njit, prange, types
 from numba.extending import intrinsic
 
-from .simd import F32, I16, I32, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector
+from .simd import FLOATS, I16, I32, LANES, Emitter, Value, Vector, address, scratch
 
-_FLOATS = Vector(F32, LANES)
-
-
-def widen(emit: Emitter, address: Value, dtype: Any, count: int) -> Value:
-    """Read `count` floats, stored as `simd.bits` presents them, as float32."""
-    result = Vector(F32, count)
-    if dtype == types.float32:
-        return emit.read(address, result)
-    if dtype == types.int16:
-        return emit.fpext(emit.read(address, Vector(ir.HalfType(), count)), result)
-    words = emit.zext(emit.read(address, Vector(I16, count)), Vector(I32, count))
-    return emit.bitcast(emit.shl(words, words.type(16)), result)
+STEP = 8  # inputs
+COLUMNS = 8 if LANES == 16 else 4  # of a tile, which has as many accumulators for each band
+_BANDS = 3  # in a tile. A band is the rows that share a vector.
+_BAND_ROWS = LANES // 4
 
 
-def _read_panel_row(emit: Emitter, address: Value, dtype: Any) -> list[Value]:
-    """The even and the odd columns for bfloat16, which takes one instruction each; else halves."""
-    if dtype == types.uint16:
-        pairs = emit.read(address, Vector(I32, LANES))
-        halves = emit.shl(pairs, pairs.type(16)), emit.and_(pairs, pairs.type(-1 << 16))
-        return [emit.bitcast(half, _FLOATS) for half in halves]
-    row = widen(emit, address, dtype, PANEL)
-    return [emit.pick(range(start, start + LANES), row) for start in (0, LANES)]
+def _vectors_per_step(dtype: Any) -> int:
+    return 1 if dtype == types.uint32 else 2
 
 
 @intrinsic
-def add_tile(
-    _: Any, stored: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, ahead: Any
-) -> Any:
-    """`out[rows, PANEL] += x[rows, depth] @ w[depth, PANEL]`, with `w` of the type of `stored`.
-
-    Each matrix is an (address, bytes between rows) pair. `ahead` walks the memory to prefetch.
-    """
+def _pack_step(_: Any, weights: Any, source: Any, target: Any) -> Any:
+    """Move one step of one row of float32 into its lanes."""
 
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
         emit = Emitter(builder)
-        rows, depth = arguments[1:3]
-        x, w, out, ahead = (
-            [emit.extract_value(pair, part) for part in (0, 1)] for pair in arguments[3:]
-        )
-        interleaved = stored.dtype == types.uint16
-        order = [c // 2 + c % 2 * LANES if interleaved else c for c in range(PANEL)]
+        values = emit.widen(arguments[1], types.float32, STEP)
+        if weights.dtype == types.uint32:
+            emit.write(arguments[2], emit.narrow(values, weights.dtype))
+            return
+        for half in range(2):
+            lanes = emit.pick(range(4 * half, 4 * half + 4), values)
+            emit.write(emit.offset(arguments[2], half, LANES * 4), lanes)
 
-        def row_of(matrix: list[Value], index: Value | int) -> Value:
-            return emit.offset(matrix[0], index, matrix[1])
+    return types.void(weights, types.int64, types.int64), generate
+
+
+def _read_weights(emit: Emitter, step: Value, half: int, dtype: Any) -> Value:
+    """Four lanes from the step at an address, repeated for each row of a band."""
+    repeated = [lane % 4 for lane in range(LANES)]
+    if dtype == types.uint32:
+        return emit.pick(repeated, emit.read(step, Vector(I32, 4)))
+    if dtype == types.uint16:  # a load that repeats, and one shuffle that interleaves zeros
+        words = emit.pick(repeated, emit.read(step, Vector(I32, 4)))
+        shorts = emit.bitcast(words, Vector(I16, 2 * LANES))
+        places = [lane // 4 * 8 + 4 * half + lane % 4 for lane in range(LANES)]
+        order = [index for place in places for index in (2 * LANES + place, place)]
+        return emit.bitcast(emit.pick(order, shorts, shorts.type(None)), FLOATS)
+    return emit.pick(repeated, emit.widen(emit.offset(step, half, dtype.bitwidth // 2), dtype, 4))
+
+
+def _sum_lanes(emit: Emitter, columns: list[Value]) -> Value:
+    """From four vectors, one whose every four lanes are a row's total in each of them."""
+    evens = [lane // 4 * 4 + lane % 2 * 2 + lane % 4 // 2 * LANES for lane in range(LANES)]
+    while len(columns) > 1:
+        columns = [
+            emit.fadd(emit.pick(evens, a, b), emit.pick((even + 1 for even in evens), a, b))
+            for a, b in zip(columns[::2], columns[1::2], strict=True)
+        ]
+    return columns[0]
+
+
+@intrinsic
+def _tile(
+    _: Any, weights: Any, bands: Any, steps: Any, x: Any, w: Any, out: Any, ahead: Any
+) -> Any:
+    """Each matrix is an (address, stride) pair. `ahead` walks the memory to prefetch."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
+        emit, dtype = Emitter(builder), weights.dtype
+        x, w, out, ahead = (emit.strided(pair) for pair in arguments[3:])
+        halves = _vectors_per_step(dtype)
+        step_size = 32 if dtype == types.float32 else 16
 
         def tile(height: int) -> None:
-            sums = [[emit.variable(_FLOATS(None)) for _ in range(2)] for _ in range(height)]
-            with emit.repeat(depth) as k:
-                emit.prefetch(row_of(ahead, k.index))
-                weights = _read_panel_row(emit, row_of(w, k.index), stored.dtype)
-                for row in range(height):
-                    factor = emit.splat(emit.read(emit.offset(row_of(x, row), k.index, 4), F32))
-                    for total, weight in zip(sums[row], weights, strict=True):
-                        emit.store(emit.math("fmuladd", factor, weight, emit.load(total)), total)
-            for row in range(height):
-                result = emit.pick(order, *map(emit.load, sums[row]))
-                before = emit.read(row_of(out, row), result.type)
-                emit.write(row_of(out, row), emit.fadd(before, result))
+            sums = [[emit.variable(FLOATS(None)) for _ in range(COLUMNS)] for _ in range(height)]
+            with emit.repeat(arguments[2]) as step:
+                for line in range(COLUMNS * step_size // 64):
+                    emit.prefetch(emit.offset(ahead(step.index), line, 64))
+                for half in range(halves):
+                    index = emit.offset(step.index.type(half), step.index, halves)
+                    inputs = [
+                        emit.read(emit.offset(x(band), index, LANES * 4), FLOATS)
+                        for band in range(height)
+                    ]
+                    for column in range(COLUMNS):
+                        here = emit.offset(w(column), step.index, step_size)
+                        weight = _read_weights(emit, here, half, dtype)
+                        for band in range(height):
+                            emit.add_products(sums[band][column], inputs[band], weight, halves == 1)
+            for band in range(height):
+                for column in range(0, COLUMNS, 4):
+                    totals = _sum_lanes(emit, [*map(emit.load, sums[band][column : column + 4])])
+                    for row in range(_BAND_ROWS):
+                        target = emit.offset(out(band * _BAND_ROWS + row), column, 4)
+                        emit.write(target, emit.pick(range(4 * row, 4 * row + 4), totals))
 
-        emit.for_row_count(rows, tile)
+        emit.unrolled(arguments[1], _BANDS, tile)
 
     pair = types.UniTuple(types.int64, 2)
-    return types.void(stored, types.int64, types.int64, pair, pair, pair, pair), generate
-
-
-@njit(inline="always")
-def address(array: np.ndarray) -> np.int64:
-    return np.int64(array.ctypes.data)
+    return types.void(weights, types.int64, types.int64, pair, pair, pair, pair), generate
 
 
 @njit(parallel=True, cache=True, nogil=True)
-def add_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    """`out += x @ weights`, for weights packed as `[panels, depth, PANEL]`."""
+def multiply(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`x @ weights.T`, for float32 `x` and `simd.operand` weights of whole steps and tiles."""
     rows, depth = x.shape
-    tiles = -(-rows // TILE_ROWS)
-    size, row_size = depth * PANEL * panels.itemsize, PANEL * panels.itemsize
-    x_size, out_size = depth * 4, out.shape[1] * 4
-    for panel in prange(len(panels)):
-        start = address(panels) + np.int64(panel) * size
+    bands, steps = -(-rows // _BAND_ROWS), depth // STEP
+    step_size = LANES * 4 * (1 if weights.shape[1] < depth else 2)
+    band_size = steps * step_size
+    packed = scratch(bands * band_size // 4)
+    for row in prange(bands * _BAND_ROWS):
+        source = address(x) + min(np.int64(row), rows - 1) * depth * 4  # the last row fills a band
+        band, place = divmod(np.int64(row), _BAND_ROWS)
+        target = address(packed) + band * band_size + place * 16
+        for step in range(steps):
+            _pack_step(weights, source + step * STEP * 4, target + step * step_size)
+
+    out = np.empty((bands * _BAND_ROWS, len(weights)), np.float32)
+    tiles, size = -(-bands // _BANDS), COLUMNS * weights.strides[0]
+    for panel in prange(len(weights) // COLUMNS):
+        start = address(weights) + np.int64(panel) * size
         for tile in range(tiles):
-            first, last = rows * tile // tiles, rows * (tile + 1) // tiles
-            add_tile(
-                panels,
+            first, last = bands * tile // tiles, bands * (tile + 1) // tiles
+            corner = (first * _BAND_ROWS * len(weights) + np.int64(panel) * COLUMNS) * 4
+            _tile(
+                weights,
                 last - first,
-                depth,
-                (address(x) + first * x_size, x_size),
-                (start, row_size),
-                (address(out) + first * out_size + np.int64(panel) * PANEL * 4, out_size),
+                steps,
+                (address(packed) + first * band_size, band_size),
+                (start, weights.strides[0]),
+                (address(out) + corner, len(weights) * 4),
                 # Each tile fetches its share of the next panel, so memory time hides in compute.
-                (start + size + size * tile // tiles, -(-row_size // tiles)),
+                (start + size + size * tile // tiles, -(-size // steps // tiles)),
             )
-
-
-@njit(parallel=True, cache=True, nogil=True)
-def pack(weights: np.ndarray, panels: np.ndarray) -> None:
-    """Lay `[outputs, inputs]` out as `[panels, inputs, PANEL]`."""
-    for panel in prange(len(panels)):
-        for k in range(weights.shape[1]):
-            for column in range(PANEL):
-                panels[panel, k, column] = weights[panel * PANEL + column, k]
+    return out[:rows]

@@ -3,8 +3,8 @@
 Weights and activations are quantised alike, in groups of 256 inputs with a scale each. A group
 is first rotated by a Hadamard matrix, which leaves dot products unchanged and spreads outliers.
 
-Byte products are summed in 16-bit lanes, which doubles the rate of processors that have no int8
-dot product. The scales are chosen so that those sums are exact:
+Processors that have no int8 dot product sum byte products in 16-bit lanes, which doubles their
+rate. For them, the scales are chosen so that those sums are exact:
 
 - The instruction multiplies two unsigned bytes (weight + 128) by two signed ones and saturates
   their sum. Two neighbours' magnitudes add up to at most 128, and 255 * 128 < 2**15.
@@ -13,16 +13,16 @@ dot product. The scales are chosen so that those sums are exact:
 """
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.extending import intrinsic
 
-from .floats import address, widen
-from .simd import F32, FEATURES, I8, I16, I32, I64, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector
+from . import simd
+from .simd import F32, I8, I16, I32, I64, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector, address
 
 GROUP = 256
 WORDS = GROUP // 4  # a word is 4 neighbouring inputs, of which each 16-bit lane takes 2
@@ -31,8 +31,10 @@ _LANE_STRIDES = (1, 4, 8, 16)  # the index bits in which the 16 values of a lane
 _MAX_PAIR, _MAX_NORM = 126.5, 178.5  # the limits above, less what rounding can add
 _ROUGH_STEP = 0.335  # in standard deviations: the best spacing of 16 levels for a Gaussian
 
-# A quantised group, in words: the values, each run's two starting sums, and the scale.
+# A quantised group, in words: the values, the sums' starting values, and the scale.
 _STARTS, _SCALE, _RECORD = WORDS, WORDS + WORDS // _RUN, 80
+
+Cell = tuple[int, int]  # a row of a tile, and a half of its panel
 
 # Fixed sign flips keep a constant input from rotating into a single spike.
 _SIGNS = random.Random(0).choices([-1.0, 1.0], k=GROUP)
@@ -50,35 +52,30 @@ def _quantise(_: Any, stored: Any, source: Any, record: Any) -> Any:
         def partner(vector: Value, stride: int) -> Value:
             return emit.pick((i ^ stride for i in range(GROUP)), vector)
 
-        def fold(vector: Value, strides: Any, combine: Callable[..., Value]) -> Value:
-            """Combine the elements whose indices differ only in the bits `strides`."""
-            for stride in sorted(strides, reverse=True):
-                low = [i for i in range(vector.type.count) if not i & stride]
-                high = [i | stride for i in low]
-                vector = combine(emit.pick(low, vector), emit.pick(high, vector))
-            return vector
-
-        def larger(a: Value, b: Value) -> Value:
-            return emit.select(emit.fcmp_ordered(">", a, b), a, b)
-
         def largest(vector: Value) -> Value:
-            return fold(vector, [1 << b for b in range(vector.type.count.bit_length() - 1)], larger)
+            return emit.reduce(vector, emit.larger)
 
-        x = emit.fmul(widen(emit, source, stored.dtype, GROUP), floats(_SIGNS))
+        x = emit.fmul(emit.widen(source, stored.dtype, GROUP), floats(_SIGNS))
         for stride in (1 << bit for bit in range(8)):
             signs = floats([-1.0 if i & stride else 1.0 for i in range(GROUP)])
             x = emit.math("fmuladd", x, signs, partner(x, stride))
 
-        pair = largest(fold(emit.math("fabs", x), [1], emit.fadd))
-        norm = emit.math("sqrt", largest(fold(emit.fmul(x, x), _LANE_STRIDES, emit.fadd)))
-        one = pair.type
-        step = larger(emit.fdiv(pair, one([_MAX_PAIR])), emit.fdiv(norm, one([_MAX_NORM])))
-        step = larger(one([1e-30]), step)  # in this order a NaN stays a NaN
+        one = Vector(F32, 1)
+        if simd.INT8_DOT:
+            step = emit.fdiv(largest(emit.math("fabs", x)), one([127.0]))
+        else:
+            pair = largest(emit.reduce(emit.math("fabs", x), emit.fadd, [1]))
+            squares = emit.reduce(emit.fmul(x, x), emit.fadd, _LANE_STRIDES)
+            norm = emit.math("sqrt", largest(squares))
+            step = emit.larger(emit.fdiv(pair, one([_MAX_PAIR])), emit.fdiv(norm, one([_MAX_NORM])))
+        step = emit.larger(one([1e-30]), step)  # in this order a NaN stays a NaN
         x = emit.math("rint", emit.fmul(x, emit.pick([0] * GROUP, emit.fdiv(one([1.0]), step))))
 
         whole = emit.fptosi(x, Vector(I32, GROUP))
-        sums = fold(whole, _LANE_STRIDES, emit.add)
-        starts = emit.trunc(emit.mul(sums, sums.type(-128)), Vector(I16, sums.type.count))
+        sums = emit.reduce(whole, emit.add, None if simd.INT8_DOT else _LANE_STRIDES)
+        starts = emit.mul(sums, sums.type(-128))
+        if not simd.INT8_DOT:
+            starts = emit.trunc(starts, Vector(I16, sums.type.count))
         emit.write(record, emit.trunc(whole, Vector(I8, GROUP)))
         emit.write(emit.offset(record, _STARTS, 4), starts)
         emit.write(emit.offset(record, _SCALE, 4), emit.fmul(step, one([GROUP**-0.5])))
@@ -91,24 +88,32 @@ def _add_neighbours(emit: Emitter, vector: Value) -> Value:
     return emit.add(emit.pick(range(0, count, 2), vector), emit.pick(range(1, count, 2), vector))
 
 
-def _byte_products(emit: Emitter, unsigned: Value, signed: Value) -> Value:
-    """Products of bytes, with neighbours summed, in 16 bits."""
-    if "+avx2" in FEATURES:
+def _add_pairs(emit: Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add two products of bytes to each 16-bit lane."""
+    if "+avx2" in simd.FEATURES:
         name = "x86.avx512.pmaddubs.w.512" if LANES == 16 else "x86.avx2.pmadd.ub.sw"
-        return emit.llvm(name, Vector(I16, 2 * LANES), unsigned, signed)
+        return emit.add(total, emit.llvm(name, total.type, unsigned, signed))
     wide = Vector(I16, 4 * LANES)
-    return _add_neighbours(emit, emit.mul(emit.zext(unsigned, wide), emit.sext(signed, wide)))
+    products = emit.mul(emit.zext(unsigned, wide), emit.sext(signed, wide))
+    return emit.add(total, _add_neighbours(emit, products))
+
+
+def _add_dots(emit: Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add four products of bytes to each 32-bit lane."""
+    # Later LLVMs declare the operands as bytes, and upgrade this form when they parse it.
+    words = (emit.bitcast(side, total.type) for side in (unsigned, signed))
+    return emit.llvm("x86.avx512.vpdpbusd.512", total.type, total, *words)
 
 
 @intrinsic
 def _add_tile(
-    _: Any, stored: Any, rows: Any, x: Any, w: Any, out: Any, out_size: Any, ahead: Any, pace: Any
+    _: Any, stored: Any, rows: Any, x: Any, w: Any, out: Any, ahead: Any, pace: Any
 ) -> Any:
     """Add one group's products to a tile. All matrices are addresses; `pace` moves `ahead`."""
 
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
         emit = Emitter(builder)
-        rows, x, w, out, out_size, ahead, pace = arguments[1:]
+        rows, x, w, out, ahead, pace = arguments[1:]
         folds = 2 if stored.dtype == types.uint32 else 1  # words of weights in a stored word
         bytes_, shorts, ints = Vector(I8, 4 * LANES), Vector(I16, 2 * LANES), Vector(I32, LANES)
         floats = Vector(F32, LANES)
@@ -127,43 +132,59 @@ def _add_tile(
             centred = emit.or_(emit.and_(nibbles, ints(0xF0F0F0F0)), ints(0x08080808))
             return emit.bitcast(centred, bytes_)
 
-        def accumulate(total: Value, value: Value) -> None:
-            emit.store(emit.add(emit.load(total), value), total)
+        def add_words(sums: dict[Cell, Value], first: Value, count: int, add: Any) -> None:
+            """Fold the products of `count` words into each cell with `add`."""
+            with emit.repeat(count // folds) as within:
+                word = emit.add(first, within.index)
+                for line in range(LANES // 8):  # a word of a panel is one cache line, or two
+                    emit.prefetch(emit.offset(emit.offset(ahead, word, pace), line, 64))
+                for fold in range(folds):
+                    weights = [weight_bytes(word, half, fold) for half in range(2)]
+                    for (row, half), total in sums.items():
+                        inputs = activation(row, emit.offset(I64(fold), word, folds), bytes_)
+                        emit.store(add(emit, emit.load(total), weights[half], inputs), total)
 
-        def tile(height: int) -> None:
-            cells = [(row, half) for row in range(height) for half in range(2)]
+        def dot_sums(cells: list[Cell]) -> dict[Cell, Value]:
+            wide = {cell: emit.variable(activation(cell[0], _STARTS, ints)) for cell in cells}
+            add_words(wide, I64(0), WORDS, _add_dots)
+            return wide
+
+        def staged_sums(cells: list[Cell]) -> dict[Cell, Value]:
             wide = {cell: emit.variable(ints(None)) for cell in cells}
             with emit.repeat(WORDS // _RUN) as run:
                 start = emit.offset(run.index, _STARTS)
                 narrow = {cell: emit.variable(activation(cell[0], start, shorts)) for cell in cells}
-                with emit.repeat(_RUN // folds) as within:
-                    word = emit.offset(within.index, run.index, _RUN // folds)
-                    for half in range(LANES // 8):  # a word of a panel is one cache line, or two
-                        emit.prefetch(emit.offset(emit.offset(ahead, word, pace), half, 64))
-                    for fold in range(folds):
-                        weights = [weight_bytes(word, half, fold) for half in range(2)]
-                        for row, half in cells:
-                            inputs = activation(row, emit.offset(I64(fold), word, folds), bytes_)
-                            products = _byte_products(emit, weights[half], inputs)
-                            accumulate(narrow[row, half], products)
-                for cell in cells:
+                add_words(narrow, emit.mul(run.index, I64(_RUN // folds)), _RUN, _add_pairs)
+                for cell, total in wide.items():
                     sums = emit.sext(emit.load(narrow[cell]), Vector(I32, 2 * LANES))
-                    accumulate(wide[cell], _add_neighbours(emit, sums))
-            for row, half in cells:
-                target = emit.offset(emit.offset(out, row, out_size), half, LANES * 4)
+                    emit.store(emit.add(emit.load(total), _add_neighbours(emit, sums)), total)
+            return wide
+
+        def tile(height: int) -> None:
+            cells = [(row, half) for row in range(height) for half in range(2)]
+            for (row, half), total in (dot_sums if simd.INT8_DOT else staged_sums)(cells).items():
+                target = emit.offset(emit.offset(out, row, PANEL * 4), half, LANES * 4)
                 scale = emit.fmul(
                     activation(row, _SCALE, floats), weight(WORDS // folds, half, floats)
                 )
-                total = emit.sitofp(emit.load(wide[row, half]), floats)
+                total = emit.sitofp(emit.load(total), floats)
                 emit.write(target, emit.math("fmuladd", total, scale, emit.read(target, floats)))
 
-        emit.for_row_count(rows, tile)
+        emit.unrolled(rows, TILE_ROWS, tile)
 
-    return types.void(stored, *[types.int64] * 7), generate
+    return types.void(stored, *[types.int64] * 6), generate
+
+
+def packed(weights: torch.Tensor, rough: bool) -> np.ndarray:
+    """`[outputs, inputs]` in whole panels and groups, as `multiply` takes them."""
+    shape = len(weights) // PANEL, weights.shape[1] // GROUP, WORDS // (1 + rough) + 1, PANEL
+    panels = simd.allocate(*shape, dtype=torch.uint32 if rough else torch.int32).numpy()
+    (_pack_rough if rough else _pack)(simd.bits(weights), panels)
+    return panels
 
 
 @njit(parallel=True, cache=True, nogil=True)
-def pack(weights: np.ndarray, panels: np.ndarray) -> None:
+def _pack(weights: np.ndarray, panels: np.ndarray) -> None:
     """Quantise `[outputs, inputs]` into int32 `[panels, groups, WORDS + 1, PANEL]`, scales last."""
     for panel in prange(len(panels)):
         record = np.empty(_RECORD, np.int32)
@@ -177,8 +198,8 @@ def pack(weights: np.ndarray, panels: np.ndarray) -> None:
 
 
 @njit(parallel=True, cache=True, nogil=True, fastmath=True)
-def pack_rough(weights: np.ndarray, panels: np.ndarray) -> None:
-    """As `pack`, at 4 bits a weight, into uint32 `[panels, groups, WORDS // 2 + 1, PANEL]`.
+def _pack_rough(weights: np.ndarray, panels: np.ndarray) -> None:
+    """As `_pack`, at 4 bits a weight, into uint32 `[panels, groups, WORDS // 2 + 1, PANEL]`.
 
     The values are stretched to fill their range, which gives up the bound on the sums. That does
     no harm, because these weights only make guesses.
@@ -208,16 +229,22 @@ def pack_rough(weights: np.ndarray, panels: np.ndarray) -> None:
 
 
 @njit(parallel=True, cache=True, nogil=True)
-def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    groups, rows, _ = records.shape
+def multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
+    """`x @ weights.T`, for float32 `x` and weights from `packed`."""
+    rows, groups = len(x), panels.shape[1]
+    records = simd.scratch(groups * rows * _RECORD)
     for group in prange(groups):
         for row in range(rows):
             source = address(x) + (row * groups + np.int64(group)) * GROUP * 4
             _quantise(x, source, address(records) + (np.int64(group) * rows + row) * _RECORD * 4)
 
-    tiles = -(-rows // TILE_ROWS)
-    size, out_size = panels.strides[1], out.shape[1] * 4
+    out = simd.scratch(rows * len(panels) * PANEL).reshape(rows, len(panels) * PANEL)
+    tiles, size = -(-rows // TILE_ROWS), panels.strides[1]
     for panel in prange(len(panels)):
+        # Gathered apart from `out`, whose rows are often so spaced that they evict one another.
+        sums = simd.scratch(rows * PANEL)
+        for index in range(len(sums)):
+            sums[index] = 0
         for group in range(groups):
             start = address(panels) + (np.int64(panel) * groups + group) * size
             for tile in range(tiles):
@@ -227,14 +254,12 @@ def _add_product(x: np.ndarray, records: np.ndarray, panels: np.ndarray, out: np
                     last - first,
                     address(records) + (group * rows + first) * _RECORD * 4,
                     start,
-                    address(out) + first * out_size + np.int64(panel) * PANEL * 4,
-                    out_size,
+                    address(sums) + first * PANEL * 4,
                     # Each tile fetches a share of the next group: memory time hides in compute.
                     start + size + size * tile // tiles,
                     -(-PANEL * 4 // tiles),
                 )
-
-
-def add_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    """`out += x @ weights`, for float32 `x` and weights from `pack` or `pack_rough`."""
-    _add_product(x, np.empty((panels.shape[1], len(x), _RECORD), np.int32), panels, out)
+        for row in range(rows):
+            for column in range(PANEL):
+                out[row, np.uint64(panel * PANEL + column)] = sums[np.uint64(row * PANEL + column)]
+    return out

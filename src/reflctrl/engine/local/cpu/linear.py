@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from . import floats, int8
-from .simd import PANEL, allocate, bits, use_torch_threads
+from .mapped import MappedFiles
+from .simd import PANEL, operand, use_torch_threads
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -22,26 +24,19 @@ class PackedWeights:
     """A row's product does not depend on the other rows."""
 
     def __init__(self, weight: Tensor, kind: Literal["exact", "int8", "rough"]) -> None:
-        self._group = 1 if kind == "exact" else int8.GROUP
-        weight = _padded(weight, PANEL, self._group)
-        count, groups = len(weight) // PANEL, weight.shape[1] // self._group
         if kind == "exact":
-            self._panels = bits(allocate(count, groups, PANEL, dtype=weight.dtype))
-            floats.pack(bits(weight), self._panels)
-        elif kind == "int8":
-            self._panels = allocate(count, groups, int8.WORDS + 1, PANEL, dtype=torch.int32).numpy()
-            int8.pack(bits(weight), self._panels)
+            weight = _padded(weight, floats.COLUMNS, floats.STEP)
+            self._kernel, self._weights = floats.multiply, operand(weight)
         else:
-            words = int8.WORDS // 2 + 1
-            self._panels = allocate(count, groups, words, PANEL, dtype=torch.uint32).numpy()
-            int8.pack_rough(bits(weight), self._panels)
-        self._add_product = floats.add_product if kind == "exact" else int8.add_product
+            weight = _padded(weight, PANEL, int8.GROUP)
+            self._kernel, self._weights = int8.multiply, int8.packed(weight, kind == "rough")
+        self._inputs = weight.shape[1]
 
-    def multiply(self, rows: Tensor) -> Tensor:
-        """float32 `[rows, outputs]`, with the outputs padded to whole panels."""
-        out = torch.zeros(len(rows), len(self._panels) * PANEL, dtype=torch.float32)
-        self._add_product(_padded(rows, 1, self._group).numpy(), self._panels, out.numpy())
-        return out
+    def multiply(self, rows: np.ndarray) -> np.ndarray:
+        """float32 in and out, with the outputs padded to whole tiles."""
+        if missing := self._inputs - rows.shape[1]:
+            rows = np.pad(rows, ((0, 0), (0, missing)))
+        return self._kernel(np.ascontiguousarray(rows), self._weights)
 
 
 class PackedLinear(nn.Module):
@@ -56,7 +51,7 @@ class PackedLinear(nn.Module):
         self.rough = PackedWeights(weight, "rough") if with_rough else self.true
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.weights.multiply(x.reshape(-1, x.shape[-1]).float())
+        out = torch.from_numpy(self.weights.multiply(x.reshape(-1, x.shape[-1]).float().numpy()))
         if out.shape[1] != self.out_features:
             out = out[:, : self.out_features].contiguous()
         if self.bias is not None:
@@ -64,7 +59,9 @@ class PackedLinear(nn.Module):
         return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
-def pack_model(model: Any, quantise: bool, with_rough: bool, keep: bool) -> list[PackedLinear]:
+def pack_model(
+    model: Any, quantise: bool, with_rough: bool, keep: bool, files: MappedFiles
+) -> list[PackedLinear]:
     """Replace the model's linear layers, one at a time so that memory holds each only once.
 
     `keep` leaves each layer its `weight`, which some families read directly.
@@ -74,6 +71,8 @@ def pack_model(model: Any, quantise: bool, with_rough: bool, keep: bool) -> list
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
         linear = model.get_submodule(name)
         layers.append(PackedLinear(linear, quantise, with_rough))
+        if quantise:
+            files.release(linear.weight)
         if keep:
             layers[-1].weight = linear.weight
         model.set_submodule(name, layers[-1])

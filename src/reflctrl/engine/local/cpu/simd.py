@@ -11,18 +11,32 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import config, set_num_threads
+from numba import config, njit, set_num_threads, types
 from numba.core import cgutils, codegen
 
+# Numba keys its disk cache by these, so a kernel is never reused on another kind of processor.
 FEATURES = set((config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
 LANES = 16 if "+avx512bw" in FEATURES else 8  # 32-bit values in a register
+BF16_DOT = LANES == 16 and "+avx512bf16" in FEATURES
+INT8_DOT = LANES == 16 and "+avx512vnni" in FEATURES
 PANEL = 2 * LANES  # columns of a tile
-TILE_ROWS = 6  # 6 x 2 accumulators and their operands fill AVX2's 16 registers
+TILE_ROWS = 8 if INT8_DOT else 6  # 6 x 2 accumulators and their operands fill AVX2's registers
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 Vector = ir.VectorType
 Value = Any  # an LLVM value
+FLOATS = Vector(F32, LANES)
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's bfloat16, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BF16 = _BFloat()
 
 
 class Emitter:
@@ -37,6 +51,11 @@ class Emitter:
     def offset(self, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
         index, stride = (I64(n) if isinstance(n, int) else n for n in (index, stride))
         return self.add(address, self.mul(index, stride))
+
+    def strided(self, pair: Value) -> Callable[[Value | int], Value]:
+        """The addresses of the rows that an (address, stride) pair describes."""
+        start, stride = (self.extract_value(pair, part) for part in (0, 1))
+        return lambda row: self.offset(start, row, stride)
 
     def read(self, address: Value, kind: ir.Type) -> Value:
         return self.load(self.inttoptr(address, kind.as_pointer()), align=1)
@@ -69,15 +88,61 @@ class Emitter:
         kind = vectors[0].type
         return self.llvm(f"{name}.v{kind.count}f32", kind, *vectors)
 
+    def larger(self, a: Value, b: Value) -> Value:
+        """`b` if either is not a number."""
+        return self.select(self.fcmp_ordered(">", a, b), a, b)
+
+    def reduce(
+        self, vector: Value, combine: Callable[..., Value], strides: Iterable[int] | None = None
+    ) -> Value:
+        """Combine the elements whose indices differ only in the bits `strides`, by default all."""
+        every = (1 << bit for bit in range(vector.type.count.bit_length() - 1))
+        for stride in sorted(strides or every, reverse=True):
+            low = [i for i in range(vector.type.count) if not i & stride]
+            high = [i | stride for i in low]
+            vector = combine(self.pick(low, vector), self.pick(high, vector))
+        return vector
+
+    def widen(self, address: Value, dtype: Any, count: int) -> Value:
+        """Read `count` floats, stored as `bits` presents them, as float32."""
+        result = Vector(F32, count)
+        if dtype == types.float32:
+            return self.read(address, result)
+        if dtype == types.int16:
+            return self.fpext(self.read(address, Vector(ir.HalfType(), count)), result)
+        words = self.zext(self.read(address, Vector(I16, count)), Vector(I32, count))
+        return self.bitcast(self.shl(words, words.type(16)), result)
+
+    def narrow(self, floats: Value, dtype: Any) -> Value:
+        """The reverse of `widen`. A word takes two bfloat16."""
+        count = floats.type.count
+        if dtype == types.float32:
+            return floats
+        if dtype == types.int16:
+            return self.fptrunc(floats, Vector(ir.HalfType(), count))
+        words = self.bitcast(floats, Vector(I32, count))
+        odd = self.and_(self.lshr(words, words.type(16)), words.type(1))  # ties go to even
+        rounded = self.add(words, self.add(odd, words.type(0x7FFF)))
+        return self.trunc(self.lshr(rounded, words.type(16)), Vector(I16, count))
+
+    def add_products(self, total: Value, a: Value, b: Value, paired: bool) -> None:
+        """`total += a * b`, for lanes that hold a float32 or else a pair of bfloat16."""
+        if paired:
+            a, b = (self.bitcast(side, Vector(_BF16, 2 * LANES)) for side in (a, b))
+            result = self.llvm("x86.avx512bf16.dpbf16ps.512", FLOATS, self.load(total), a, b)
+        else:
+            result = self.math("fmuladd", a, b, self.load(total))
+        self.store(result, total)
+
     def prefetch(self, address: Value) -> None:
         """Start moving a line to the L2 cache. Any address is allowed."""
         pointer = self.inttoptr(address, I8.as_pointer())
         self.llvm("prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
-    def for_row_count(self, rows: Value, emit: Callable[[int], None]) -> None:
-        """Emit one unrolled body for each height that a tile can have."""
-        for count in range(1, TILE_ROWS + 1):
-            with self.if_then(self.icmp_signed("==", rows, I64(count))):
+    def unrolled(self, height: Value, most: int, emit: Callable[[int], None]) -> None:
+        """Emit one body for each height that a tile can have."""
+        for count in range(1, most + 1):
+            with self.if_then(self.icmp_signed("==", height, I64(count))):
                 emit(count)
 
 
@@ -90,8 +155,30 @@ def bits(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_CARRIERS[tensor.dtype]).numpy()
 
 
+def operand(tensor: torch.Tensor) -> np.ndarray:
+    """As `bits`, but bfloat16 comes in uint32 pairs if the processor multiplies it so."""
+    return bits(tensor).view(np.uint32) if is_paired(tensor.dtype) else bits(tensor)
+
+
+def is_paired(dtype: torch.dtype) -> bool:
+    return BF16_DOT and dtype == torch.bfloat16
+
+
+@njit(inline="always")
+def address(array: np.ndarray) -> np.int64:
+    return np.int64(array.ctypes.data)
+
+
+@njit(inline="always")
+def scratch(words: int) -> np.ndarray:
+    """Memory that starts on a cache line, since a load that straddles two takes twice as long."""
+    memory = np.empty(words + 16, np.float32)
+    start = -address(memory) % 64 // 4
+    return memory[start : start + words]
+
+
 def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros aligned to a cache line. NumPy asks for huge pages, which stream faster."""
+    """Aligned zeros that take memory only once written. NumPy asks for huge pages."""
     size = int(np.prod(shape)) * dtype.itemsize
     memory = torch.from_numpy(np.zeros(size + 64, np.uint8))
     start = -memory.data_ptr() % 64

@@ -1,0 +1,100 @@
+"""A pass's chunks as one flat row of tokens, and what the rule says about each."""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...steering.rule import Rule
+from .sequence import Chunk
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Everything that a pass depends on. A row is a token that is fed in."""
+
+    spans: list[range]  # each chunk's positions
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    owners: Tensor  # [rows]: the chunk
+    tables: Tensor  # [chunks, blocks]: where each chunk's sequence is cached
+    sampled: Tensor  # the rows that need logits
+    read: Tensor | None  # the rows whose activations are wanted
+    gains: Tensor | None  # [rows, site, layer]
+
+    @classmethod
+    def of(cls, chunks: list[Chunk], rule: Rule, depth: int) -> "Batch":
+        """Built on the host, which knows every token already, so no device is waited for."""
+        spans = [range(chunk.start, chunk.end) for chunk in chunks]
+        tables = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int64)
+        tokens: list[int] = []
+        sampled: list[int] = []
+        for table, chunk in zip(tables, chunks, strict=True):
+            table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
+            tokens += chunk.tokens
+            sampled += range(len(tokens) - chunk.samples, len(tokens))
+        positions = torch.tensor([position for span in spans for position in span])
+        owners = torch.tensor([index for index, span in enumerate(spans) for _ in span])
+        return cls(
+            spans,
+            torch.tensor(tokens),
+            positions,
+            owners,
+            torch.from_numpy(tables),
+            torch.tensor(sampled, dtype=torch.long),
+            _rows_to_read(chunks, rule, owners, positions),
+            _gains(chunks, rule, owners, positions, depth),
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> "Batch":
+        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+    def by_chunk(self, readings: Tensor | None) -> list[dict[int, Tensor]]:
+        """Each chunk's share of the readings, by position."""
+        shares: list[dict[int, Tensor]] = [{} for _ in self.spans]
+        if self.read is not None and readings is not None:
+            for row, reading in zip(self.read, readings.cpu(), strict=True):
+                shares[self.owners[row]][int(self.positions[row])] = reading.clone()
+        return shares
+
+
+def _gains(
+    chunks: list[Chunk], rule: Rule, owners: Tensor, positions: Tensor, depth: int
+) -> Tensor | None:
+    controls = [chunk.sequence.request.control for chunk in chunks]
+    kinds = [control.where if control.strength else None for control in controls]
+    if not any(kinds):
+        return None
+    states = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
+    generated = positions >= torch.tensor([c.sequence.prompt_length for c in chunks])[owners]
+    steered = torch.zeros_like(generated)
+    for where in filter(None, set(kinds)):
+        theirs = torch.tensor([kind == where for kind in kinds])[owners]
+        steered |= theirs & rule.steered(where, states, generated)
+    if not steered.any():  # as in most passes, which then run without hooks
+        return None
+    own = np.array([controls[owner].gains(depth) for owner in owners[steered].tolist()], np.float32)
+    gains = torch.zeros(len(owners), *own.shape[1:], dtype=torch.float32)
+    return gains.index_put_((steered,), torch.from_numpy(own))
+
+
+def _rows_to_read(
+    chunks: list[Chunk], rule: Rule, owners: Tensor, positions: Tensor
+) -> Tensor | None:
+    kinds = [chunk.sequence.request.capture for chunk in chunks]
+    if not any(kinds):
+        return None
+    before = torch.tensor([state for chunk in chunks for state in chunk.states[:-1]])
+    after = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
+    wanted = torch.zeros_like(owners, dtype=torch.bool)
+    for capture in filter(None, set(kinds)):
+        theirs = torch.tensor([kind == capture for kind in kinds])[owners]
+        wanted |= theirs & rule.captured(capture, before, after)
+    wanted &= positions >= torch.tensor([chunk.sequence.read for chunk in chunks])[owners]
+    return wanted.nonzero()[:, 0] if wanted.any() else None

@@ -1,0 +1,1 @@
+"""What only NVIDIA GPUs use: a Triton attention kernel, and graphs of whole passes."""
