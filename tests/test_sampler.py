@@ -27,7 +27,7 @@ def test_the_distribution_is_transformers_own(sampling, spread):
     scores = TopKLogitsWarper(sampling.top_k or 300)(None, logits / sampling.temperature)
     scores = MinPLogitsWarper(sampling.min_p)(None, TopPLogitsWarper(sampling.top_p)(None, scores))
     draws = [(step + 0.5) / 4000 for step in range(4000)]
-    tokens = torch.tensor(sample(logits.expand(4000, -1), sampling, draws))
+    tokens = torch.tensor(sample(logits.repeat(4000, 1), sampling, draws))
     shares = tokens.bincount(minlength=300) / 4000
     torch.testing.assert_close(shares, scores.softmax(-1)[0], atol=1.1 / 4000, rtol=0)
 
@@ -37,6 +37,14 @@ def test_a_banned_token_is_never_drawn(sampling):
     logits = torch.full((2, 300), -torch.inf)
     logits[:, 7] = 0
     assert sample(logits, sampling, [0.0, 1 - 1e-12]) == [7, 7]
+
+
+def test_a_large_vocabulary_keeps_its_likeliest_tokens():
+    logits = torch.randn(1, 6400, generator=torch.Generator().manual_seed(0))
+    logits[0, ::200] += 3  # these share a column when the row is folded
+    draws = [(step + 0.5) / 2000 for step in range(2000)]
+    drawn = sample(logits.repeat(2000, 1), Sampling(5, top_p=1, top_k=50), draws)
+    assert set(drawn) == set(logits[0].topk(50).indices.tolist())
 
 
 def test_repetition_penalty():

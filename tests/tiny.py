@@ -101,7 +101,7 @@ def model(family="llama", seed=0, **overrides):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": HIDDEN,
-        "intermediate_size": 72,
+        "intermediate_size": 80,
         "num_hidden_layers": LAYERS,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,

@@ -4,6 +4,7 @@ A draw depends only on the request's seed and the token's position, so batching,
 guessing leave a response as it would be alone.
 """
 
+import math
 import random
 from collections import defaultdict
 from itertools import islice
@@ -21,8 +22,6 @@ _SHORTLIST = 64  # nearly always holds the nucleus, and spares sorting the vocab
 def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
     """For each chunk, the token after its own last one and after each of its guesses."""
     logits = logits.float()
-    if logits.sum(-1).isnan().any():
-        raise ReflctrlError("the model's output is not a number; try --precision float32")
     groups: dict[Sampling, dict[int, float]] = defaultdict(dict)  # each row's draw
     ends = [(c, end) for c in chunks for end in range(c.end - c.samples + 1, c.end + 1)]
     for row, (chunk, end) in enumerate(ends):
@@ -50,25 +49,42 @@ def penalise_repeats(logits: Tensor, seen: list[int], penalty: float) -> None:
 
 
 def sample(logits: Tensor, sampling: Sampling, draws: list[float]) -> list[int]:
-    """A token for each row of `logits`, with transformers' order of top-k, top-p and min-p."""
+    """A token for each row, with transformers' order of top-k, top-p and min-p.
+
+    `logits` is overwritten, because fresh memory of its size costs more than the arithmetic.
+    """
+    peaks = logits.amax(-1, keepdim=True)
+    if not peaks.isfinite().all():
+        raise ReflctrlError("the model's output is not a number; try --precision float32")
     if sampling.temperature < 1e-5:
         return logits.argmax(-1).tolist()
-    probabilities = (logits / sampling.temperature).softmax(-1)
+    weights = logits.sub_(peaks).mul_(1 / sampling.temperature).exp_()
     uniform = torch.tensor(draws, device=logits.device)[:, None]
-    tokens, enough = _sample_among(sampling.top_k or _SHORTLIST, probabilities, sampling, uniform)
+    tokens, enough = _sample_among(sampling.top_k or _SHORTLIST, weights, sampling, uniform)
     if not enough.all():
-        rest = probabilities[~enough]
+        rest = weights[~enough]
         tokens[~enough], _ = _sample_among(rest.shape[1], rest, sampling, uniform[~enough])
     return tokens.tolist()
 
 
+def _likeliest(weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which is slow, on only the `count` columns of a folded row with the best maxima."""
+    size = weights.shape[1]
+    folds = math.gcd(size, 32)
+    if count >= (width := size // folds):
+        return weights.topk(min(count, size))
+    columns = weights.view(-1, folds, width).amax(1).topk(count).indices
+    tokens = (columns[..., None] + torch.arange(0, size, width, device=weights.device)).flatten(1)
+    top, places = weights.gather(1, tokens).topk(count)
+    return top, tokens.gather(1, places)
+
+
 def _sample_among(
-    count: int, probabilities: Tensor, sampling: Sampling, uniform: Tensor
+    count: int, weights: Tensor, sampling: Sampling, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Sample from the `count` likeliest tokens, and say in which rows no other could be drawn."""
-    top, tokens = probabilities.topk(min(count, probabilities.shape[1]))
-    if sampling.top_k:
-        top = top / top.sum(-1, keepdim=True)
+    top, tokens = _likeliest(weights, count)
+    top = top / (top if sampling.top_k else weights).sum(-1, keepdim=True)
     kept = (
         (top.cumsum(-1) - top < sampling.top_p) & (top >= sampling.min_p * top[:, :1]) & (top > 0)
     )

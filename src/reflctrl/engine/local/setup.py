@@ -89,7 +89,7 @@ def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
 
 def _on_cpu(model: Any, settings: Settings, paged: bool, dense: bool) -> Backend:
     # Imported here, because other devices need not wait for Numba.
-    from .cpu import linear
+    from .cpu import fused, linear
     from .cpu.attention import KernelCache
     from .cpu.mapped import MappedFiles
 
@@ -104,6 +104,7 @@ def _on_cpu(model: Any, settings: Settings, paged: bool, dense: bool) -> Backend
     layers = linear.pack_model(model, settings.int8, settings.draft, keep=not paged, files=files)
     if paged and dense:
         linear.widen_activations(model)
+        fused.fuse(model)
     rough = partial(linear.rough_weights, layers) if settings.draft else None
     # Longer passes gain nothing, and their activations fall out of the processor's caches.
     return Backend(KernelCache, 128, rough=rough, mapped_bytes=mapped_bytes)

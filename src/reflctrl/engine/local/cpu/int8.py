@@ -240,6 +240,9 @@ def multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
 
     out = simd.scratch(rows * len(panels) * PANEL).reshape(rows, len(panels) * PANEL)
     tiles, size = -(-rows // TILE_ROWS), panels.strides[1]
+    # Each tile fetches a share of the next group, so memory time hides in compute. One tile of
+    # dot products leaves no time to hide it in, and the processor's own prefetcher does better.
+    pace = 4 if simd.INT8_DOT and tiles == 1 else -(-PANEL * 4 // max(tiles, 1))
     for panel in prange(len(panels)):
         # Gathered apart from `out`, whose rows are often so spaced that they evict one another.
         sums = simd.scratch(rows * PANEL)
@@ -255,9 +258,8 @@ def multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
                     address(records) + (group * rows + first) * _RECORD * 4,
                     start,
                     address(sums) + first * PANEL * 4,
-                    # Each tile fetches a share of the next group: memory time hides in compute.
                     start + size + size * tile // tiles,
-                    -(-PANEL * 4 // tiles),
+                    pace,
                 )
         for row in range(rows):
             for column in range(PANEL):

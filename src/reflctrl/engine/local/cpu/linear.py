@@ -1,4 +1,4 @@
-"""Linear layers whose weights are laid out once, in the order that the kernels read them."""
+"""Linear layers that run on the kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,18 +45,23 @@ class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, quantise: bool, with_rough: bool = False) -> None:
         super().__init__()
         self.out_features = linear.out_features
-        self.bias = None if linear.bias is None else linear.bias.detach().float()
+        self._bias = None if linear.bias is None else linear.bias.detach().float().numpy()
         weight = linear.weight.detach()
-        self.weights = self.true = PackedWeights(weight, "int8" if quantise else "exact")
-        self.rough = PackedWeights(weight, "rough") if with_rough else self.true
+        true = PackedWeights(weight, "int8" if quantise else "exact")
+        self._versions = true, PackedWeights(weight, "rough") if with_rough else true
+        self.rough = False
+
+    def multiply(self, rows: np.ndarray) -> np.ndarray:
+        out = self._versions[self.rough].multiply(rows)
+        out = np.ascontiguousarray(out[:, : self.out_features])
+        if self._bias is not None:
+            out += self._bias
+        return out
 
     def forward(self, x: Tensor) -> Tensor:
-        out = torch.from_numpy(self.weights.multiply(x.reshape(-1, x.shape[-1]).float().numpy()))
-        if out.shape[1] != self.out_features:
-            out = out[:, : self.out_features].contiguous()
-        if self.bias is not None:
-            out += self.bias
-        return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
+        values = x.float().numpy()  # NumPy reshapes in a fraction of torch's time
+        out = self.multiply(values.reshape(-1, values.shape[-1]))
+        return torch.from_numpy(out.reshape(*values.shape[:-1], self.out_features)).to(x.dtype)
 
 
 def pack_model(
@@ -92,8 +97,8 @@ def widen_activations(model: Any) -> None:
 def rough_weights(layers: list[PackedLinear]) -> Iterator[None]:
     try:
         for layer in layers:
-            layer.weights = layer.rough
+            layer.rough = True
         yield
     finally:
         for layer in layers:
-            layer.weights = layer.true
+            layer.rough = False
