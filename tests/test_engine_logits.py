@@ -78,7 +78,9 @@ def test_every_fast_family_is_tested():
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen3"])
 def test_attention_in_plain_torch(family):
     reasoner = tiny.reasoner(tiny.model(family))
-    reasoner.engine._runner._new_cache = lambda like: attention.TorchCache(like, like.dtype, 0)
+    reasoner.engine._runner._new_cache = lambda like: attention.TorchCache(
+        like, [like.dtype] * 2, 0
+    )
     assert_matches_transformers(reasoner, tiny.model(family), [Control(), Control(-1)] * 4)
 
 
@@ -110,6 +112,7 @@ def test_rope_that_depends_on_the_batch_takes_the_slower_path():
         ("llama", torch.bfloat16, False, 0.03),
         ("llama", torch.float16, False, 0.005),
         ("llama", torch.bfloat16, True, 0.25),
+        ("smollm3", torch.bfloat16, True, 0.25),  # its keys are int8 too
         ("qwen3_moe", torch.bfloat16, False, 0.25),
     ],
 )

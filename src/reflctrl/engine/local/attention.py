@@ -10,6 +10,8 @@ from torch import Tensor
 from .batch import Batch
 from .blocks import BLOCK, blocks_for
 
+CacheTypes = tuple[torch.dtype, torch.dtype]  # of keys and of values
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -24,7 +26,7 @@ class Scoring:
 class LayerCache(Protocol):
     """Queries, keys, values and outputs are all `[rows, heads, size]`."""
 
-    def __init__(self, like: Tensor, dtype: torch.dtype, capacity: int) -> None: ...
+    def __init__(self, like: Tensor, types: CacheTypes, capacity: int) -> None: ...
 
     def reserve(self, blocks: int) -> None: ...
 
@@ -36,9 +38,9 @@ class LayerCache(Protocol):
 class TorchCache:
     """Keys and values are `[blocks, heads, BLOCK, size]`."""
 
-    def __init__(self, like: Tensor, dtype: torch.dtype, capacity: int) -> None:
+    def __init__(self, like: Tensor, types: CacheTypes, capacity: int) -> None:
         _, heads, size = like.shape
-        self.keys = self.values = like.new_zeros((0, heads, BLOCK, size), dtype=dtype)
+        self.keys, self.values = (like.new_zeros(0, heads, BLOCK, size, dtype=t) for t in types)
 
     def reserve(self, blocks: int) -> None:
         if blocks > len(self.keys):

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import ReflctrlError
 from ...options import require_count
 from ...steering.sites import Sites
-from .attention import LayerCache, TorchCache
+from .attention import CacheTypes, LayerCache, TorchCache
 from .blocks import BLOCK, blocks_for
 from .cuda.graphs import Graphs
 from .device import spare_memory
@@ -65,13 +65,14 @@ class Prepared:
 
 
 def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
-    dtype, paged = model.dtype, can_page(model.config)
+    paged = can_page(model.config)
+    types = _cache_types(model, settings.int8 and paged)
     dense = all(parameter.ndim <= 2 for parameter in model.parameters())  # experts are stacked
     backend = (_on_cpu if settings.device.type == "cpu" else _on_gpu)(model, settings, paged, dense)
     sites = Sites(model, vectors)
 
     memory = settings.cache_bytes or spare_memory(settings.device, backend.mapped_bytes)
-    blocks = max(memory, 0) // (BLOCK * _values_per_token(model.config) * dtype.itemsize)
+    blocks = max(memory, 0) // (BLOCK * _bytes_per_token(model.config, types))
     if not paged:
         limits = Limits(settings.max_batch, sys.maxsize, blocks, free_rows=0, share_prompts=False)
         return Prepared(OwnCacheRunner(model, sites), limits, sites, None)
@@ -82,7 +83,7 @@ def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
     if backend.graphs:
         longest = blocks_for(model.config.max_position_embeddings)
         graphs = Graphs(settings.device, max(settings.max_batch, free_rows), longest)
-    new_cache = partial(backend.cache, dtype=dtype, capacity=blocks)
+    new_cache = partial(backend.cache, types=types, capacity=blocks)
     runner = PagedRunner(model, sites, new_cache, blocks, graphs)
     return Prepared(runner, limits, sites, backend.rough)
 
@@ -129,8 +130,20 @@ def _triton_runs(device: torch.device) -> bool:
     return bool(generation >= 8 and compiler and find_spec("triton"))
 
 
-def _values_per_token(config: Any) -> int:
+def _cache_types(model: Any, int8: bool) -> CacheTypes:
+    """A bias or a norm's weights can put outliers in keys, which one scale a head cannot hold."""
+    if not int8:
+        return model.dtype, model.dtype
+    outliers = any(
+        "k_proj.bias" in name or "k_norm" in name for name, _ in model.named_parameters()
+    )
+    return model.dtype if outliers else torch.int8, torch.int8
+
+
+def _bytes_per_token(config: Any, types: CacheTypes) -> int:
     config = config.get_text_config()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return config.num_hidden_layers * heads * (2 * size + -size % BLOCK)
+    keys, values = size * types[0].itemsize, (size + -size % BLOCK) * types[1].itemsize
+    scales = 8 if torch.int8 in types else 0
+    return config.num_hidden_layers * heads * (keys + values + scales)

@@ -5,51 +5,54 @@ a group and never copied.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import njit, prange, types
-from numba.extending import intrinsic
+from numba import njit, prange
 from torch import Tensor
 
-from ..attention import Scoring
+from ..attention import CacheTypes, Scoring
 from ..batch import Batch
 from ..blocks import BLOCK
-from . import simd
-from .simd import F32, FLOATS, LANES, PANEL, TILE_ROWS, Emitter, Value, address, bits, operand
+from . import simd, tiles
+from .simd import PANEL, TILE_ROWS, address, bits
 from .softmax import exponentiate
+
+_KEYS, _VALUES = 0, 1
 
 
 class KernelCache:
-    """Keys and values are each the right-hand side of a matrix product as they lie.
+    """Keys and values are each the right-hand side of a product as they lie (see `tiles`).
 
-    Where the processor multiplies pairs, neighbours along the summed axis lie together.
+    In int8, each head of each token has a scale.
     """
 
-    def __init__(self, like: Tensor, dtype: torch.dtype, capacity: int) -> None:
+    def __init__(self, like: Tensor, types: CacheTypes, capacity: int) -> None:
         _, heads, size = like.shape
-        self._dtype, pair = dtype, 1 + simd.is_paired(dtype)
-        width = size + -size % BLOCK  # whole tiles
-        keys = simd.allocate(capacity, heads, size // pair, BLOCK, pair, dtype=dtype)
-        values = simd.allocate(capacity, heads, BLOCK // pair, width, pair, dtype=dtype)
-        self._stored = bits(keys), bits(values)
-        self._operands = operand(keys)[..., 0], operand(values)[..., 0]
-        self._threads = simd.use_torch_threads()
+
+        def blocks(depth: int, columns: int, dtype: torch.dtype) -> np.ndarray:
+            pair = tiles.pair_size(dtype)
+            shape = capacity, heads, columns // PANEL, depth // pair, PANEL, pair
+            return bits(simd.allocate(*shape, dtype=dtype))
+
+        self._types, self._threads = types, simd.use_torch_threads()
+        self._stored = blocks(size, BLOCK, types[0]), blocks(BLOCK, size + -size % BLOCK, types[1])
+        self._scales = simd.allocate(capacity, heads, 2, BLOCK, dtype=torch.float32).numpy()
 
     def reserve(self, blocks: int) -> None:
         """The system commits each page when it is first written, so there is nothing to grow."""
 
     def store(self, keys: Tensor, values: Tensor, batch: Batch) -> None:
-        _store(bits(self._cast(keys)), bits(self._cast(values)), *self._stored, *_places(batch))
+        for kind, (new, dtype) in enumerate(zip((keys, values), self._types, strict=True)):
+            rows = bits(new.to(torch.float32 if dtype == torch.int8 else dtype).contiguous())
+            _store(rows, self._stored[kind], self._scales, kind, *_places(batch))
 
     def attend(self, queries: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-        paired = simd.is_paired(self._dtype)
         sinks = scoring.sinks
         out = _attend(
-            operand(self._cast(queries) if paired else queries.float().contiguous()),
-            *self._operands,
+            queries.float().contiguous().numpy(),
+            *self._stored,
+            self._scales,
             *_places(batch),
             float(scoring.scale),
             scoring.window or 1 << 62,
@@ -59,9 +62,6 @@ class KernelCache:
         )
         return torch.from_numpy(out[..., : queries.shape[2]]).to(queries.dtype)
 
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._dtype, memory_format=torch.contiguous_format).contiguous()
-
 
 def _places(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return batch.tables.numpy(), batch.owners.numpy(), batch.positions.numpy()
@@ -69,81 +69,40 @@ def _places(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @njit(parallel=True, cache=True, nogil=True)
 def _store(
-    new_keys: np.ndarray,
-    new_values: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
+    new: np.ndarray,
+    blocks: np.ndarray,
+    scales: np.ndarray,
+    kind: int,
     tables: np.ndarray,
     owners: np.ndarray,
     positions: np.ndarray,
 ) -> None:
-    rows, heads, size = new_keys.shape
-    last = keys.shape[4] - 1  # of a pair: 1 or 0, which serves as a shift and as a mask
+    rows, heads, size = new.shape
+    last = blocks.shape[5] - 1  # of a pair: 1 or 0, which serves as a shift and as a mask
     for head in prange(heads):
         for row in range(rows):
             block, slot = tables[owners[row], positions[row] // BLOCK], positions[row] % BLOCK
+            source, target = new[row, head], blocks[block, head]
+            stretch = np.float32(1)
+            if blocks.itemsize == 1:
+                top = np.float32(1e-30)
+                for i in range(size):
+                    top = np.maximum(top, np.float32(abs(source[i])))  # keeps a NaN
+                stretch, scales[block, head, kind, slot] = np.float32(127) / top, top / 127
             for i in range(size):
-                keys[block, head, i >> last, slot, i & last] = new_keys[row, head, i]
-                # A pair's second half is weighted by zero until its turn, so it must be finite.
-                values[block, head, slot >> last, i, last] = 0
-                values[block, head, slot >> last, i, slot & last] = new_values[row, head, i]
-
-
-def _read_panel_row(emit: Emitter, row: Value, dtype: Any) -> list[Value]:
-    """The even and the odd columns for bfloat16, which takes one instruction each; else halves."""
-    if dtype == types.uint16:
-        pairs = emit.read(row, simd.Vector(simd.I32, LANES))
-        halves = emit.shl(pairs, pairs.type(16)), emit.and_(pairs, pairs.type(-1 << 16))
-        return [emit.bitcast(half, FLOATS) for half in halves]
-    kind = types.float32 if dtype == types.uint32 else dtype  # pairs pass as they are
-    size = LANES * dtype.bitwidth // 8
-    return [emit.widen(emit.offset(row, half, size), kind, LANES) for half in range(2)]
-
-
-@intrinsic
-def _add_tile(
-    _: Any, stored: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, ahead: Any
-) -> Any:
-    """`out[rows, PANEL] += x[rows, depth] @ w[depth, PANEL]`, with `w` of the type of `stored`.
-
-    Each matrix is an (address, stride) pair. `ahead` walks the memory to prefetch.
-    """
-
-    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
-        emit, dtype = Emitter(builder), stored.dtype
-        x, w, out, ahead = (emit.strided(pair) for pair in arguments[3:])
-        order = [c // 2 + c % 2 * LANES if dtype == types.uint16 else c for c in range(PANEL)]
-
-        def tile(height: int) -> None:
-            sums = [[emit.variable(FLOATS(None)) for _ in range(2)] for _ in range(height)]
-            with emit.repeat(arguments[2]) as k:
-                for line in range(0, PANEL * dtype.bitwidth // 8, 64):
-                    emit.prefetch(emit.offset(ahead(k.index), line))
-                weights = _read_panel_row(emit, w(k.index), dtype)
-                for row in range(height):
-                    factor = emit.splat(emit.read(emit.offset(x(row), k.index, 4), F32))
-                    for total, weight in zip(sums[row], weights, strict=True):
-                        emit.add_products(total, factor, weight, paired=dtype == types.uint32)
-            for row in range(height):
-                result = emit.pick(order, *map(emit.load, sums[row]))
-                emit.write(out(row), emit.fadd(emit.read(out(row), result.type), result))
-
-        emit.unrolled(arguments[1], TILE_ROWS, tile)
-
-    pair = types.UniTuple(types.int64, 2)
-    return types.void(stored, types.int64, types.int64, pair, pair, pair, pair), generate
+                value = np.rint(source[i] * stretch) if blocks.itemsize == 1 else source[i]
+                if kind == _KEYS:
+                    target[slot // PANEL, i >> last, slot % PANEL, i & last] = value
+                else:
+                    # A pair's second half is weighted by zero until its turn, so it must be finite.
+                    target[i // PANEL, slot >> last, i % PANEL, last] = 0
+                    target[i // PANEL, slot >> last, i % PANEL, slot & last] = value
 
 
 @njit(inline="always")
-def _add_block(
-    x: tuple[int, int], rows: int, depth: int, block: np.ndarray, out: tuple[int, int], ahead: int
-) -> None:
-    """`out += x @ block[:depth]`, while the block at address `ahead` is fetched."""
-    for column in range(0, block.shape[1], PANEL):
-        offset = column * block.itemsize
-        w, target = (address(block) + offset, block.strides[0]), (out[0] + column * 4, out[1])
-        fetch = (ahead + offset * len(block), PANEL * block.itemsize)
-        _add_tile(block, rows, depth, x, w, target, fetch)
+def _at(blocks: np.ndarray, table: np.ndarray, index: int, head: int) -> np.int64:
+    block = table[min(index, len(table) - 1)]
+    return address(blocks) + block * blocks.strides[0] + head * blocks.strides[1]
 
 
 @njit(parallel=True, cache=True, nogil=True)
@@ -151,6 +110,7 @@ def _attend(
     queries: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
+    scales: np.ndarray,
     tables: np.ndarray,
     owners: np.ndarray,
     positions: np.ndarray,
@@ -160,36 +120,28 @@ def _attend(
     sinks: np.ndarray,
     threads: int,
 ) -> np.ndarray:
-    tokens, heads, depth = queries.shape
-    _, key_heads, words, width = values.shape
-    group, pair = heads // key_heads, BLOCK // words
+    tokens, heads, _ = queries.shape
+    key_heads, width = values.shape[1], values.shape[2] * PANEL
+    group = heads // key_heads
     out = simd.scratch(tokens * heads * width).reshape(tokens, heads, width)
     for thread in prange(threads):
         all_scores = simd.scratch(TILE_ROWS * tables.shape[1] * BLOCK)
-        totals = np.empty(TILE_ROWS, np.float32)
+        operands = simd.scratch(TILE_ROWS * width).reshape(TILE_ROWS, width)
+        factors, totals = np.empty(TILE_ROWS, np.float32), np.empty(TILE_ROWS, np.float32)
         # Jobs are dealt out in turn, because their lengths differ.
         for job in range(np.int64(thread), tokens * key_heads, threads):
             key_head, token = divmod(job, tokens)
             end = positions[token] + 1
             start = max(0, end - window)
-            blocks = tables[owners[token], start // BLOCK : (end - 1) // BLOCK + 1]
-            start, end, length = start % BLOCK, end - start // BLOCK * BLOCK, len(blocks) * BLOCK
+            table = tables[owners[token], start // BLOCK : (end - 1) // BLOCK + 1]
+            start, end, length = start % BLOCK, end - start // BLOCK * BLOCK, len(table) * BLOCK
             for head in range(key_head * group, (key_head + 1) * group, TILE_ROWS):
                 rows = min(TILE_ROWS, (key_head + 1) * group - head)
                 scores = all_scores[: rows * length].reshape(rows, length)
-                result = out[token, head : head + rows]
-                scores.fill(0)
-                result.fill(0)
-
-                x = address(queries[token, head]), depth * 4
-                for index, block in enumerate(blocks):
-                    if index + 1 < len(blocks):
-                        ahead = address(keys[blocks[index + 1], key_head])
-                    else:
-                        ahead = address(values[blocks[0], key_head])
-                    target = address(scores) + index * BLOCK * 4, length * 4
-                    _add_block(x, rows, depth, keys[block, key_head], target, ahead)
-
+                result, work = out[token, head : head + rows], (operands, factors)
+                _score(
+                    queries[token, head : head + rows], keys, scales, table, key_head, work, scores
+                )
                 for row in range(rows):
                     if softcap:
                         for i in range(start, end):
@@ -197,17 +149,79 @@ def _attend(
                             scores[row, i] = capped / scale
                     scores[row, :start].fill(-np.inf)
                     scores[row, end:].fill(-np.inf)
-                    top, totals[row] = exponentiate(scores[row], scale, values)
+                    top, totals[row] = exponentiate(address(scores[row]), length, scale)
                     if len(sinks):
                         totals[row] += math.exp(sinks[head + row] - scale * top)
-
-                for index, block in enumerate(blocks):
-                    ahead = address(values[blocks[min(index + 1, len(blocks) - 1)], key_head])
-                    weights = address(scores) + index * words * 4, length * 4
-                    used = min(words, -((index * BLOCK - end) // pair))
-                    target = address(result), width * 4
-                    _add_block(weights, rows, used, values[block, key_head], target, ahead)
+                _mix(scores, end, values, scales, table, key_head, work, result)
                 for row in range(rows):
                     for i in range(width):
                         result[row, i] *= np.float32(1) / totals[row]
     return out
+
+
+@njit
+def _score(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    scales: np.ndarray,
+    table: np.ndarray,
+    head: int,
+    work: tuple[np.ndarray, np.ndarray],
+    scores: np.ndarray,
+) -> None:
+    """`scores = queries @ keys`, over the blocks of `table`."""
+    (rows, size), (operands, factors) = queries.shape, work
+    operands.fill(0)
+    scores.fill(0)
+    for row in range(rows):
+        for i in range(size):
+            operands[row, i] = queries[row, i]
+        place = address(operands[row])
+        factors[row] = tiles.to_operand(keys, place, operands.shape[1], place)
+    x, stride = (address(operands), operands.strides[0]), scores.strides[0]
+    for index in range(len(table)):
+        here, ahead = _at(keys, table, index, head), _at(keys, table, index + 1, head)
+        target = address(scores) + index * BLOCK * 4
+        if keys.itemsize == 1:
+            for line in range(0, scales.strides[1], 64):
+                tiles.prefetch(_at(scales, table, index + 1, head) + line)
+        for panel in range(BLOCK // PANEL):
+            offset, out = panel * keys.strides[2], (target + panel * PANEL * 4, stride)
+            tiles.add_tile(
+                keys, rows, keys.shape[3], x, address(factors), here + offset, out, ahead + offset
+            )
+        if keys.itemsize == 1:
+            for row in range(rows):
+                tiles.multiply_by(target + row * stride, _at(scales, table, index, head), BLOCK)
+
+
+@njit
+def _mix(
+    weights: np.ndarray,
+    end: int,
+    values: np.ndarray,
+    scales: np.ndarray,
+    table: np.ndarray,
+    head: int,
+    work: tuple[np.ndarray, np.ndarray],
+    result: np.ndarray,
+) -> None:
+    """`result = weights[:, :end] @ values`, over the blocks of `table`."""
+    rows, (operands, factors), pair = len(weights), work, values.shape[5]
+    result.fill(0)
+    x = address(operands), operands.strides[0]
+    for index in range(len(table)):
+        here, ahead = _at(values, table, index, head), _at(values, table, index + 1, head)
+        for row in range(rows):
+            source = address(weights) + row * weights.strides[0] + index * BLOCK * 4
+            if values.itemsize == 1:
+                own = _at(scales, table, index, head) + _VALUES * scales.strides[2]
+                tiles.multiply_by(source, own, BLOCK)
+            factors[row] = tiles.to_operand(values, source, BLOCK, x[0] + row * x[1])
+        depth = -(-min(BLOCK, end - index * BLOCK) // pair)
+        for panel in range(values.shape[2]):
+            offset = panel * values.strides[2]
+            out = address(result) + panel * PANEL * 4, result.strides[0]
+            tiles.add_tile(
+                values, rows, depth, x, address(factors), here + offset, out, ahead + offset
+            )

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..attention import Scoring
 from .linear import PackedLinear
 from .simd import FLOATS, LANES, Emitter, address
-from .softmax import exp2
+from .softmax import exp
 
 _PLAIN_ATTENTION = {"LlamaAttention", "Qwen2Attention", "Qwen3Attention", "SmolLM3Attention"}
 
@@ -124,7 +124,7 @@ def _gate_vector(_: Any, values: Any, gates: Any) -> Any:
         emit = Emitter(builder)
         value, gate = (emit.read(place, FLOATS) for place in arguments)
         # The sigmoid, from an exponential that cannot overflow.
-        small = exp2(emit, emit.fmul(emit.math("fabs", gate), FLOATS(-math.log2(math.e))))
+        small = exp(emit, emit.fneg(emit.math("fabs", gate)))
         above = emit.select(emit.fcmp_ordered("<", gate, FLOATS(None)), small, FLOATS(1.0))
         sigmoid = emit.fdiv(above, emit.fadd(small, FLOATS(1.0)))
         emit.write(arguments[0], emit.fmul(emit.fmul(value, gate), sigmoid))

@@ -83,11 +83,6 @@ def _quantise(_: Any, stored: Any, source: Any, record: Any) -> Any:
     return types.void(stored, types.int64, types.int64), generate
 
 
-def _add_neighbours(emit: Emitter, vector: Value) -> Value:
-    count = vector.type.count
-    return emit.add(emit.pick(range(0, count, 2), vector), emit.pick(range(1, count, 2), vector))
-
-
 def _add_pairs(emit: Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
     """Add two products of bytes to each 16-bit lane."""
     if "+avx2" in simd.FEATURES:
@@ -95,7 +90,7 @@ def _add_pairs(emit: Emitter, total: Value, unsigned: Value, signed: Value) -> V
         return emit.add(total, emit.llvm(name, total.type, unsigned, signed))
     wide = Vector(I16, 4 * LANES)
     products = emit.mul(emit.zext(unsigned, wide), emit.sext(signed, wide))
-    return emit.add(total, _add_neighbours(emit, products))
+    return emit.add(total, emit.reduce(products, emit.add, [1]))
 
 
 def _add_dots(emit: Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
@@ -157,7 +152,7 @@ def _add_tile(
                 add_words(narrow, emit.mul(run.index, I64(_RUN // folds)), _RUN, _add_pairs)
                 for cell, total in wide.items():
                     sums = emit.sext(emit.load(narrow[cell]), Vector(I32, 2 * LANES))
-                    emit.store(emit.add(emit.load(total), _add_neighbours(emit, sums)), total)
+                    emit.store(emit.add(emit.load(total), emit.reduce(sums, emit.add, [1])), total)
             return wide
 
         def tile(height: int) -> None:

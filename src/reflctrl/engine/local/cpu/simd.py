@@ -5,7 +5,8 @@ auto-vectoriser does not arrange. The inner loops are therefore Numba intrinsics
 vector operations. LLVM lowers them to whatever instructions the processor has.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,13 @@ class Emitter:
     def repeat(self, count: Value | int) -> Any:
         return cgutils.for_range(self.builder, I64(count) if isinstance(count, int) else count)
 
+    @contextmanager
+    def vectors(self, start: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over `count` float32, a whole number of vectors: each one's index and values."""
+        with self.repeat(self.sdiv(count, I64(LANES))) as vector:
+            index = self.mul(vector.index, I64(LANES))
+            yield index, self.read(self.offset(start, index, 4), FLOATS)
+
     def pick(self, indices: Iterable[int], first: Value, second: Value = None) -> Value:
         """The given elements of two vectors laid end to end."""
         indices = list(indices)
@@ -102,6 +110,9 @@ class Emitter:
             high = [i | stride for i in low]
             vector = combine(self.pick(low, vector), self.pick(high, vector))
         return vector
+
+    def scalar(self, vector: Value, combine: Callable[..., Value]) -> Value:
+        return self.extract_element(self.reduce(vector, combine), I32(0))
 
     def widen(self, address: Value, dtype: Any, count: int) -> Value:
         """Read `count` floats, stored as `bits` presents them, as float32."""
@@ -147,12 +158,12 @@ class Emitter:
 
 
 # NumPy has no bfloat16 and Numba no float16, so kernels see their bits under these types.
-_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
 def bits(tensor: torch.Tensor) -> np.ndarray:
-    """A float tensor as a kernel takes it, without a copy."""
-    return tensor.view(_CARRIERS[tensor.dtype]).numpy()
+    """A tensor as a kernel takes it, without a copy."""
+    return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 def operand(tensor: torch.Tensor) -> np.ndarray:

@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
-from .simd import FLOATS, I32, LANES, Emitter, Value, Vector, address
+from .simd import F32, FLOATS, I32, LANES, Emitter, Value, Vector
 
 _SERIES = [math.log(2) ** n / math.factorial(n) for n in range(6, -1, -1)]
 
 
-def exp2(emit: Emitter, power: Value) -> Value:
-    """2**power to float32 accuracy, for powers up to 0. Zero where denormals would be slow."""
+def exp(emit: Emitter, x: Value) -> Value:
+    """To float32 accuracy, for arguments up to 0. Zero where denormals would be slow."""
+    power = emit.fmul(x, FLOATS(math.log2(math.e)))
     whole = emit.math("rint", power)
     fraction, result = emit.fsub(power, whole), FLOATS(_SERIES[0])
     for coefficient in _SERIES[1:]:
@@ -22,46 +22,24 @@ def exp2(emit: Emitter, power: Value) -> Value:
     words = Vector(I32, LANES)
     exponent = emit.shl(emit.add(emit.fptosi(whole, words), words(127)), words(23))
     result = emit.fmul(result, emit.bitcast(exponent, FLOATS))
-    return emit.select(emit.fcmp_ordered("<", power, FLOATS(-80.0)), FLOATS(None), result)
+    return emit.select(emit.fcmp_ordered("<", power, FLOATS(-60.0)), FLOATS(None), result)
 
 
 @intrinsic
-def _largest(_: Any, start: Any, vectors: Any) -> Any:
+def exponentiate(_: Any, scores: Any, count: Any, scale: Any) -> Any:
+    """Replace the scores at an address by `exp(scale * (score - top))`. Gives top and their sum."""
+
     def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Value:
-        emit = Emitter(builder)
-        top = emit.variable(FLOATS(-math.inf))
-        with emit.repeat(arguments[1]) as vector:
-            values = emit.read(emit.offset(arguments[0], vector.index, LANES * 4), FLOATS)
-            emit.store(emit.larger(values, emit.load(top)), top)
-        return emit.extract_element(emit.reduce(emit.load(top), emit.larger), I32(0))
-
-    return types.float32(types.int64, types.int64), generate
-
-
-@intrinsic
-def _exponentiate(_: Any, like: Any, start: Any, vectors: Any, factor: Any, top: Any) -> Any:
-    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Value:
-        emit, dtype = Emitter(builder), like.dtype if like.dtype == types.uint32 else types.float32
-        start, (factor, top) = arguments[1], map(emit.splat, arguments[3:])
-        total = emit.variable(FLOATS(None))
-        with emit.repeat(arguments[2]) as vector:
-            values = emit.read(emit.offset(start, vector.index, LANES * 4), FLOATS)
-            values = exp2(emit, emit.fmul(emit.fsub(values, top), factor))
+        emit, (scores, count, scale) = Emitter(builder), arguments
+        largest, total = emit.variable(FLOATS(-math.inf)), emit.variable(FLOATS(None))
+        with emit.vectors(scores, count) as (_, values):
+            emit.store(emit.larger(values, emit.load(largest)), largest)
+        top = emit.scalar(emit.load(largest), emit.larger)
+        with emit.vectors(scores, count) as (index, values):
+            values = exp(emit, emit.fmul(emit.fsub(values, emit.splat(top)), emit.splat(scale)))
             emit.store(emit.fadd(emit.load(total), values), total)
-            size = LANES * (2 if dtype == types.uint32 else 4)
-            emit.write(emit.offset(start, vector.index, size), emit.narrow(values, dtype))
-        return emit.extract_element(emit.reduce(emit.load(total), emit.fadd), I32(0))
+            emit.write(emit.offset(scores, index, 4), values)
+        result = emit.insert_value(ir.ArrayType(F32, 2)(None), top, 0)
+        return emit.insert_value(result, emit.scalar(emit.load(total), emit.fadd), 1)
 
-    return types.float32(like, types.int64, types.int64, types.float32, types.float32), generate
-
-
-@njit(inline="always")
-def exponentiate(scores: np.ndarray, scale: float, like: np.ndarray) -> tuple[float, float]:
-    """Replace scores by `exp(scale * (score - top))`, and return the top and their sum.
-
-    They become pairs of bfloat16, from the same address, if `like` holds pairs.
-    """
-    vectors = len(scores) // LANES
-    top = _largest(address(scores), vectors)
-    factor = np.float32(scale * math.log2(math.e))
-    return top, _exponentiate(like, address(scores), vectors, factor, top)
+    return types.UniTuple(types.float32, 2)(types.int64, types.int64, types.float32), generate
