@@ -1,126 +1,125 @@
-"""reflctrl against `transformers.generate`, on the same prompts in one run. Use an idle machine.
+"""reflctrl and its peers on the same jobs, in one run. Use an idle machine.
 
-Each run samples one question, once or 32 times. The rate is that of decoding:
-tokens after every request has its first, over the time they took.
-reflctrl steers, transformers does not, and both sample with the model's defaults.
+The engines take turns, round after round, because a shared machine's speed drifts. Timings are
+appended to the results file, so running again resumes, and on a complete file only prints the
+tables. Use a new file for another model or machine.
 """
 
 import argparse
-import gc
 import json
-import statistics
+import random
+import subprocess
 import sys
-import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
-import transformers
+from records import read, spread, table
+from transformers import AutoConfig
 
-import reflctrl
-from reflctrl.evaluation.datasets import builtin_questions, sample
-from reflctrl.options import DEFAULT_MODEL, DEFAULT_STRENGTH
+from reflctrl.calibration.fit import PROMPT_DATE
+from reflctrl.engine.local.checkpoint import load_tokenizer
+from reflctrl.engine.local.setup import bytes_per_token
+from reflctrl.evaluation.datasets import builtin_questions, sample, with_instruction
+from reflctrl.options import DEFAULT_MODEL
+from reflctrl.reasoning.chat import ChatFormat
 
-
-class Clock(transformers.generation.BaseStreamer):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+PEERS = ("transformers", "vllm-eager", "vllm-compiled")
+OURS = ("bfloat16", "bfloat16+draft", "int8")
 
 
-@torch.inference_mode()
-def transformers_rate(model, tokenizer, conversation: list, batch: int, steps: int) -> float:
-    prompt = tokenizer.apply_chat_template(
-        conversation, add_generation_prompt=True, return_tensors="pt"
-    ).input_ids.to(model.device)
-    # The prompt is read once and its cache copied. That is untimed, and saves minutes on a CPU.
-    output = model(prompt[:, :-1], use_cache=True, logits_to_keep=1)
-    name = "cache" if "cache" in output else "past_key_values"
-    output[name].batch_repeat_interleave(batch)
-    prompts, clock = prompt.repeat(batch, 1), Clock()
-    model.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=steps + 1,
-        use_cache=True,  # SmolLM3's config turns it off, which would be no fair comparison
-        streamer=clock,
-        **{name: output[name]},
-    )
-    _prompt, first, *rest = clock.times
-    return batch * len(rest) / (rest[-1] - first)
+def jobs(options: argparse.Namespace, chat: ChatFormat, turn: int) -> list[dict]:
+    """Each round has its own questions. Context 0 stands for the questions as they are."""
+    questions, noise, found = sample(builtin_questions(), None, turn), random.Random(turn), []
+    for context in options.contexts:
+        for count in options.requests:
+            if context:
+                prompts = [noise.choices(range(200), k=context + 1) for _ in range(count)]
+            else:
+                asked = (with_instruction(questions.pop()) for _ in range(count))
+                prompts = [chat.prompt(question, date=PROMPT_DATE) for question in asked]
+            tokens = options.tokens_in_context if context else options.tokens
+            job = {"round": turn, "context": context, "requests": count, "tokens": tokens}
+            found.append(job | {"prompts": prompts})
+    return found
 
 
-def reflctrl_rate(reasoner, conversation: list, batch: int, tokens: int) -> float:
-    """Timed until the first request ends, so that the batch is full throughout."""
-    counts, start = [0] * batch, None
-    stream = reasoner.stream([conversation] * batch, DEFAULT_STRENGTH, max_tokens=tokens, seed=0)
-    for index, response in stream:
-        counts[index] = response.thinking_tokens + response.answer_tokens
-        if start is None and all(counts):
-            start, before = time.perf_counter(), sum(counts)
-        if response.finish_reason:
-            break
-    stream.close()
-    return (sum(counts) - before) / (time.perf_counter() - start)
+def measure(options: argparse.Namespace) -> None:
+    chat = ChatFormat(load_tokenizer(options.model))
+    longest = max(*options.contexts, 512) + 256
+    per_token = bytes_per_token(AutoConfig.from_pretrained(options.model), (torch.bfloat16,) * 2)
+    plan = {
+        "model": options.model,
+        "direction": options.direction,
+        "device": options.device,
+        "longest": longest,
+        "cache_gib": -(-longest * max(options.requests) * per_token // 2**30),
+        "warm_up": [chat.prompt(text, date=PROMPT_DATE) for text in ("Count to 9.", "Why 3?")],
+    }
+    for turn in range(options.rounds):
+        for engine in options.engines:
+            done = {
+                (row["context"], row["requests"])
+                for row in read(options.results)
+                if (row["engine"], row["round"]) == (engine, turn)
+            }
+            todo = [
+                job
+                for job in jobs(options, chat, turn)
+                if (job["context"], job["requests"]) not in done and is_run(engine, job)
+            ]
+            if todo:
+                python = options.vllm_python if engine.startswith("vllm") else sys.executable
+                command = [python, Path(__file__).with_name("engines.py"), engine, options.results]
+                given = json.dumps(plan | {"jobs": todo})
+                subprocess.run(command, input=given, text=True, stdout=sys.stderr, check=True)
 
 
-def conversation(question: str) -> list:
-    """With a short system prompt: transformers takes minutes to read SmolLM3's own on a CPU."""
-    system = "/system_override Think in <think> </think> tags, and then answer."
-    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+def is_run(engine: str, job: dict) -> bool:
+    if engine.endswith("+draft"):  # only a small batch of real text has anything to draft
+        return job["requests"] == 1 and not job["context"]
+    # transformers takes minutes over long contexts, and is not the peer to beat there.
+    return engine != "transformers" or not job["context"] or job["round"] == 0
 
 
-def measure(options: argparse.Namespace) -> dict:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    model.to(options.device)
-    fastest = "int8" if options.device == "cpu" else "bfloat16"
-    results = {}
-    # reflctrl's rate for one request depends on the text, so it writes a longer stretch. That of
-    # transformers does not, so a few steps measure it.
-    for precision, batch, tokens, steps in (("bfloat16", 1, 200, 16), (fastest, 32, 24, 2)):
-        reasoner = reflctrl.load(options.model, precision=precision, device=options.device)
-        reasoner.generate([conversation("Warm up.")], DEFAULT_STRENGTH, max_tokens=2)
-        pairs = results[f"{precision}, batch {batch}"] = []
-        # In turns, because a shared machine's speed drifts.
-        for question in sample(builtin_questions(), options.repeats, seed=1):
-            asked = conversation(question)
-            theirs = transformers_rate(model, tokenizer, asked, batch, steps)
-            ours = reflctrl_rate(reasoner, asked, batch, tokens)
-            pairs.append({"transformers": round(theirs, 3), "reflctrl": round(ours, 3)})
-            print(precision, batch, pairs[-1], file=sys.stderr)
-        del reasoner
-        gc.collect()
-    return results
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+def report(rows: list[dict]) -> None:
+    """Medians and ranges over the rounds. A ratio is taken within each round."""
+    engines = [name for name in PEERS + OURS if any(row["engine"] == name for row in rows)]
+    for measure in ("rate", "decoding"):
+        cells: dict[tuple[int, int], dict[str, dict]] = defaultdict(lambda: defaultdict(dict))
+        for row in rows:
+            if row[measure] and (measure == "rate" or not row["context"]):
+                cells[row["context"], row["requests"]][row["engine"]][row["round"]] = row[measure]
+        rates, ratios = [], []
+        for (context, count), cell in sorted(cells.items()):
+            job = [f"{context:,}" if context else "short", count]
+            rates.append([*job, *(spread(cell[name].values(), 1) for name in engines)])
+            peer = max(PEERS, key=lambda name: sum(cell[name].values()) / (len(cell[name]) or 1))
+            paired = (
+                [rate / cell[peer][turn] for turn, rate in cell[name].items() if turn in cell[peer]]
+                for name in OURS
+            )
+            ratios.append([*job, peer, *map(spread, paired)])
+        print("Whole jobs" if measure == "rate" else "Decoding with a full batch", "\n")
+        print(table(["Context", "Requests", *engines], rates))
+        print(table(["Context", "Requests", "Fastest peer", *OURS], ratios))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--engines", nargs="*", choices=PEERS + OURS, default=PEERS + OURS)
+    parser.add_argument("--vllm-python", default=sys.executable, help="an interpreter with vLLM")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--direction")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--out", type=Path, help="also save the rates as JSON")
+    parser.add_argument("--requests", nargs="+", type=int, default=[1, 8, 32])
+    # Multiples of vLLM's block, so that it has nothing to recompute.
+    parser.add_argument("--contexts", nargs="+", type=int, default=[0, 1280, 4096])
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--tokens-in-context", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=3, help="0 only prints the tables")
     options = parser.parse_args()
-    results = measure(options)
-    if options.out:
-        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-        options.out.write_text(
-            json.dumps({**versions, "tokens a second": results}, indent=1) + "\n"
-        )
-    print(
-        "| reflctrl's setting | Runs | transformers, bfloat16 | reflctrl | Ratio |\n"
-        + "|---" * 5
-        + "|"
-    )
-    for name, pairs in results.items():
-        theirs, ours = ([pair[side] for pair in pairs] for side in ("transformers", "reflctrl"))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        print(f"| {name} | {len(pairs)} | {spread(theirs)} | {spread(ours)} | {spread(ratios)} |")
+    if options.rounds:
+        measure(options)
+    report(read(options.results))

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from records import append, read
 
 import reflctrl
 from reflctrl.calibration.fit import PROMPT_DATE
@@ -63,8 +64,7 @@ def run(options: argparse.Namespace, done: set[tuple[int, float]]) -> None:
                 "correct": given == gold,
                 "cut_off": response.finish_reason == "length",
             }
-            with options.results.open("a") as file:
-                print(json.dumps(result), file=file)
+            append(options.results, result)
 
 
 def report(results: list[dict]) -> None:
@@ -89,10 +89,6 @@ def report(results: list[dict]) -> None:
             unit = " points" if is_share else "%"
             cells.append(f"{level}: {changes[0]:+z.0f}{unit} [{low:+z.0f}, {high:+z.0f}]")
         print(f"| {measure.replace('_', ' ')} | " + " | ".join(cells) + " |")
-
-
-def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 if __name__ == "__main__":

@@ -52,6 +52,19 @@ def test_ask_shows_what_json_reports(run):
     assert f"{response['thinking_tokens']} thinking tokens" in err
 
 
+def test_a_pipe_gets_each_token_as_it_comes(capsys):
+    def stream():
+        for thinking, shown in [
+            ("Wa", "Wa"),
+            ("Wait", "it"),
+            ("Wait\n\nSo", " [reflection]\n\nSo"),
+        ]:
+            yield 0, Response(thinking, "", 1, 0, 1, 0, None)
+            assert capsys.readouterr().out == shown
+
+    display.single(stream(), Keywords())
+
+
 def test_compare(run):
     command = f"{ASK} --strength -20 --layers 0-3 --site mlp --budget 30"
     both = json.loads(run(f"{command} --compare --json")[1])

@@ -22,7 +22,7 @@ def engine_logits(reasoner, requests):
         rows, readings = forward(chunks, batch)
         for chunk, own in zip(chunks, rows.split([c.samples for c in chunks]), strict=True):
             index = next(i for i, r in enumerate(requests) if r is chunk.sequence.request)
-            logits[index] |= dict(enumerate(own.clone(), chunk.end - chunk.samples))
+            logits[index] |= dict(enumerate(own.to("cpu", copy=True), chunk.end - chunk.samples))
         return rows, readings
 
     runner.forward = recording

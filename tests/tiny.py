@@ -139,11 +139,11 @@ def direction(seed=0):
     return Direction(*torch.randn(2, LAYERS, HIDDEN, generator=generator))
 
 
-def reasoner(built=None, chat_tokenizer=None, tags=None, **settings):
+def reasoner(built=None, chat_tokenizer=None, tags=None, device="cpu", **settings):
     built, steering = built or model(), direction()
     chat = ChatFormat(chat_tokenizer or tokenizer(), tags)
     vectors = steering.vectors_for(built)
-    engine = LocalEngine(built, chat, vectors, Settings(torch.device("cpu"), **settings))
+    engine = LocalEngine(built, chat, vectors, Settings(torch.device(device), **settings))
     return Reasoner(engine, steering, Keywords())
 
 

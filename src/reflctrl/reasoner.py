@@ -2,6 +2,7 @@
 
 import datetime
 import secrets
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -143,7 +144,8 @@ class Reasoner:
             origin = f"{own_seed} {conversation}"
             digest = blake2b(f"{repeats[origin, own_control]} {origin}".encode(), digest_size=8)
             repeats[origin, own_control] += 1
-            prompt = self.chat.prompt(conversation, own_control.think, date)
+            # A tenth of the size of a list, which counts when there are thousands.
+            prompt = array("i", self.chat.prompt(conversation, own_control.think, date))
             request = Request(
                 prompt, max_tokens, own_control, sampling, int.from_bytes(digest.digest())
             )

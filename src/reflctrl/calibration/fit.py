@@ -1,6 +1,7 @@
 """Fitting a direction, in the same pass that generates or replays the traces."""
 
 import datetime
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from hashlib import blake2b
@@ -97,7 +98,7 @@ def _replay(reasoner: Reasoner, trace: Trace, max_tokens: int) -> Request:
     opened = rule.phase(rule.state_after(prompt)) is Phase.THINKING
     thinking, closed = thinking_of(trace.response, chat.tags)
     text = ("" if opened else chat.tags.open + "\n") + thinking + f"\n{chat.tags.close}" * closed
-    request = Request(prompt, max_tokens=0, replay=chat.encode(text)[:max_tokens])
+    request = Request(array("i", prompt), 0, replay=array("i", chat.encode(text)[:max_tokens]))
     reasoner.engine.check(request)
     return request
 

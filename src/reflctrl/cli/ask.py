@@ -39,6 +39,9 @@ def ask(
     engine: shared.Engine = "local",
     device: shared.Device = None,
     precision: shared.Precision = "auto",
+    draft: Annotated[
+        bool, Option("--draft", help="On a CPU: the same response sooner, for 27% more memory.")
+    ] = False,
     seed: Annotated[int | None, Option(help="Makes the response repeatable.")] = None,
     temperature: shared.Temperature = None,
     max_tokens: shared.MaxTokens = DEFAULT_MAX_TOKENS,
@@ -61,6 +64,7 @@ def ask(
         device=device,
         precision=precision,
         keywords=keywords,
+        draft=draft,
     )
     questions = [question] * len(controls)
     settings: dict[str, Any] = {

@@ -17,14 +17,21 @@ if TYPE_CHECKING:
 
 Stream = Iterable[tuple[int, "Response"]]
 
-REFLECTION_MARK = "[reflection] "
+REFLECTION_MARK = " [reflection]"
 # A model's text must not be able to send commands to the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def single(stream: Stream, keywords: Keywords) -> "Response":
+    console = Console()
+    response = (_redrawing if console.is_terminal else _appending)(console, stream, keywords)
+    Console(stderr=True).print(_counts(response))
+    return response
+
+
+def _redrawing(console: Console, stream: Stream, keywords: Keywords) -> "Response":
     """Print each paragraph once it is whole, and meanwhile redraw it as it grows."""
-    console, printed = Console(), 0
+    printed = 0
     with Live(console=console, transient=True, auto_refresh=False) as live:
         for _, response in stream:
             paragraphs = _paragraphs(response, keywords, printed)
@@ -33,7 +40,19 @@ def single(stream: Stream, keywords: Keywords) -> "Response":
             for paragraph in paragraphs:
                 console.print(paragraph, end="\n\n", soft_wrap=True)
             printed += len(paragraphs)
-    Console(stderr=True).print(_counts(response))
+    return response
+
+
+def _appending(console: Console, stream: Stream, keywords: Keywords) -> "Response":
+    """A pipe cannot be redrawn, so a step gets its mark once it is whole."""
+    printed = written = 0  # paragraphs, and characters of the next
+    for _, response in stream:
+        texts = [paragraph.plain for paragraph in _paragraphs(response, keywords, printed)]
+        growing = "" if response.finish_reason or not texts else texts.pop()
+        growing = growing.removesuffix(REFLECTION_MARK)
+        text = "".join(f"{whole}\n\n" for whole in texts) + growing
+        print(text[written:], end="", file=console.file, flush=True)
+        printed, written = printed + len(texts), len(growing)
     return response
 
 
@@ -83,7 +102,7 @@ def _paragraphs(response: "Response", keywords: Keywords, skip: int = 0) -> list
         if index >= len(steps):
             paragraphs.append(Text(words))
         elif keywords.is_reflection(words):
-            paragraphs.append(Text.assemble((REFLECTION_MARK, "bold"), words, style="yellow"))
+            paragraphs.append(Text.assemble(words, (REFLECTION_MARK, "bold"), style="yellow"))
         else:
             paragraphs.append(Text(words, style="dim"))
     return paragraphs

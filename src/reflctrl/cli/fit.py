@@ -59,7 +59,6 @@ def fit(
         device=device,
         precision=precision,
         keywords=keywords or DEFAULT_KEYWORDS,
-        draft=False,  # a fit's batch is full, and the memory serves it better as cache
     )
     with trace_progress(len(given or questions or ()), max_tokens) as on_progress:
         record = fit(

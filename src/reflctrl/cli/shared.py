@@ -1,5 +1,7 @@
 """The options that several commands take, and loading a model with them."""
 
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -42,6 +44,17 @@ Keywords = Annotated[
 
 def load(model: str, tags: tuple[str, str] | None, **settings: Any) -> "Reasoner":
     """`reflctrl.load`, with the libraries' chatter silenced apart from download progress."""
+    # Imports make millions of lasting objects, which the collector would scan for over a second.
+    gc.disable()
+    try:
+        return _load_quietly(model, Tags(*tags) if tags else None, settings)
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        gc.enable()
+
+
+def _load_quietly(model: str, tags: Tags | None, settings: dict[str, Any]) -> "Reasoner":
     import huggingface_hub.utils as hub
     from transformers.utils import logging
 
@@ -53,4 +66,4 @@ def load(model: str, tags: tuple[str, str] | None, **settings: Any) -> "Reasoner
         logging.disable_progress_bar()
         if sys.stderr.isatty():
             hub.enable_progress_bars()
-    return load(model, tags=Tags(*tags) if tags else None, **settings)
+    return load(model, tags=tags, **settings)

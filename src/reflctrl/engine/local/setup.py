@@ -72,7 +72,7 @@ def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
     sites = Sites(model, vectors)
 
     memory = settings.cache_bytes or spare_memory(settings.device, backend.mapped_bytes)
-    blocks = max(memory, 0) // (BLOCK * _bytes_per_token(model.config, types))
+    blocks = max(memory, 0) // (BLOCK * bytes_per_token(model.config, types))
     if not paged:
         limits = Limits(settings.max_batch, sys.maxsize, blocks, free_rows=0, share_prompts=False)
         return Prepared(OwnCacheRunner(model, sites), limits, sites, None)
@@ -134,13 +134,12 @@ def _cache_types(model: Any, int8: bool) -> CacheTypes:
     """A bias or a norm's weights can put outliers in keys, which one scale a head cannot hold."""
     if not int8:
         return model.dtype, model.dtype
-    outliers = any(
-        "k_proj.bias" in name or "k_norm" in name for name, _ in model.named_parameters()
-    )
+    names = [name for name, _ in model.named_parameters()]
+    outliers = any("k_proj.bias" in name or "k_norm" in name for name in names)
     return model.dtype if outliers else torch.int8, torch.int8
 
 
-def _bytes_per_token(config: Any, types: CacheTypes) -> int:
+def bytes_per_token(config: Any, types: CacheTypes) -> int:
     config = config.get_text_config()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

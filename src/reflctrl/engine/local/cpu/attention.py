@@ -138,10 +138,9 @@ def _attend(
             for head in range(key_head * group, (key_head + 1) * group, TILE_ROWS):
                 rows = min(TILE_ROWS, (key_head + 1) * group - head)
                 scores = all_scores[: rows * length].reshape(rows, length)
-                result, work = out[token, head : head + rows], (operands, factors)
-                _score(
-                    queries[token, head : head + rows], keys, scales, table, key_head, work, scores
-                )
+                own, result = queries[token, head : head + rows], out[token, head : head + rows]
+                work = operands, factors
+                _score(own, keys, scales, table, key_head, work, scores)
                 for row in range(rows):
                     if softcap:
                         for i in range(start, end):

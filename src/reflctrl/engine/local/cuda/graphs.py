@@ -6,6 +6,7 @@ their last row, which stores the same keys and values in the same slot again.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Graphs:
         """`most_blocks` is the length of the longest sequence."""
         self._device, self._most_rows, self._most_blocks = device, most_rows, most_blocks
         self._graphs: dict[tuple[object, ...], _Graph] = {}
-        self._pool: object = None
+        self._pool: Any = None
 
     def suit(self, batch: Batch) -> bool:
         """Long prompts keep the device busy without a graph."""
@@ -64,7 +65,7 @@ class Graphs:
             )
             for name, tensor in batch.tensors().items()
         }
-        return replace(batch, spans=[], **blanks)  # type: ignore[arg-type]
+        return replace(batch, spans=[], **blanks)
 
     def _capture(self, run: Callable[[], Output]) -> tuple[Output, Callable[[], None]]:
         with torch.cuda.device(self._device):

@@ -1,0 +1,168 @@
+"""What reflctrl's own features cost, in time and memory, on a CPU. Use an idle machine.
+
+Results are appended to the file, and a measure that is there already is not taken again.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from records import append, read, spread, table
+
+import reflctrl
+from reflctrl import Control
+from reflctrl.engine.local.batch import Batch
+from reflctrl.engine.local.cpu.linear import PackedWeights
+from reflctrl.engine.local.sequence import Chunk, Sequence
+from reflctrl.evaluation.datasets import builtin_questions, sample
+
+COMMAND = [sys.executable, "-m", "reflctrl"]
+QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before?"
+DELIMITER_SHARE = 1 / 70  # of thinking tokens, in SmolLM3's traces on GSM8K
+
+
+def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
+    """Percent added to an int8 decode step, with every request at a different strength.
+
+    A step's time varies by far more than 1%. So whole steps are timed once, and what steering and
+    capturing add is timed in many pairs of steps whose matrix products are left out.
+    """
+    reasoner = reflctrl.load(precision="int8")
+    engine, chat, draws = reasoner.engine, reasoner.chat, random.Random(0)
+    (plain,) = reasoner.requests(QUESTION)
+    opening, (word,), (delimiter,) = map(chat.encode, ("<think>\nSo", " so", ".\n\n"))
+    kinds = {
+        "plain": lambda n: plain,
+        "steering": lambda n: replace(plain, control=Control(-0.48 - n / 100)),
+        "capturing": lambda n: replace(plain, capture="delimiter"),
+    }
+
+    @torch.inference_mode()
+    def step(kind: str, tokens: list[int]) -> float:
+        chunks = []
+        for n, token in enumerate(tokens):
+            request = replace(kinds[kind](n), replay=[*opening, token])
+            sequence = Sequence(request, print, engine.rule, sys.maxsize)
+            sequence.blocks = list(range(12 * n, 12 * n + 12))
+            chunks.append(Chunk(sequence, len(sequence.tokens) - 1, [token]))
+        start = time.perf_counter()
+        batch = Batch.of(chunks, engine.rule, engine._sites.depth)
+        batch.by_chunk(engine._runner.forward(chunks, batch)[1])
+        return time.perf_counter() - start
+
+    whole = statistics.median(step("plain", [word] * batch_size) for _ in range(9))
+    outputs: dict[int, np.ndarray] = {}
+    multiply = PackedWeights.multiply
+
+    def remembered(weights: PackedWeights, rows: np.ndarray) -> np.ndarray:
+        if id(weights) not in outputs:
+            outputs[id(weights)] = np.zeros_like(multiply(weights, rows))
+        return outputs[id(weights)]
+
+    PackedWeights.multiply = remembered
+    added: dict[str, list[float]] = {"steering": [], "capturing": []}
+    for _ in range(pairs):
+        tokens = [
+            delimiter if draws.random() < DELIMITER_SHARE else word for _ in range(batch_size)
+        ]
+        times = {kind: step(kind, tokens) for kind in draws.sample(list(kinds), len(kinds))}
+        for kind, values in added.items():
+            values.append(100 * (times[kind] - times["plain"]) / whole)
+    PackedWeights.multiply = multiply
+    results = {}
+    for kind, values in added.items():
+        mean, error = statistics.mean(values), 1.96 * statistics.stdev(values) / pairs**0.5
+        results[f"{kind}, % of a step"] = f"{mean:.2f} [{mean - error:.2f}, {mean + error:.2f}]"
+    return results
+
+
+def uneven(places: int = 32, count: int = 96) -> dict:
+    """Requests of 10 to 100 tokens through 32 places, in int8, until none is left waiting."""
+    reasoner, draws = reflctrl.load(precision="int8", max_batch=places), random.Random(0)
+    requests = reasoner.requests(sample(builtin_questions(), count, 0), -0.48, seed=0)
+    requests = [replace(request, max_tokens=draws.randint(10, 100)) for request in requests]
+    runner, passes, started = reasoner.engine._runner, [], set()
+    forward = runner.forward
+
+    def noting(chunks, batch):
+        if len(started) < count:
+            passes.append((time.perf_counter(), len(chunks), len(batch.tokens)))
+        started.update(chunk.sequence.request.seed for chunk in chunks)
+        return forward(chunks, batch)
+
+    runner.forward = noting
+    list(reasoner.run(requests))
+    steps = [(b[0] - a[0], *a[1:]) for a, b in pairwise(passes)]
+    steps = steps[next(n for n, step in enumerate(steps) if step[1] == places) :]
+    full = [step for step in steps if step[1] == step[2] == places]
+
+    def rate(some: list) -> float:
+        return sum(rows for *_, rows in some) / sum(seconds for seconds, *_ in some)
+
+    return {
+        "uneven job, places in use": f"{statistics.mean(s[1] for s in steps):.1f} of {places}",
+        "uneven job, tokens a second, prompts included": f"{rate(steps):.0f}",
+        "its passes of a full batch alone, tokens a second": f"{rate(full):.0f}",
+    }
+
+
+def watch(*arguments: str) -> tuple[float, float, float]:
+    """A command's seconds to its first output and to its end, and its peak resident GB."""
+    start = time.perf_counter()
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        first = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+
+
+def start_up(runs: int = 5) -> dict:
+    results = {"`--help`, seconds": spread(watch("--help")[1] for _ in range(2 * runs))}
+    for options in ([], ["--precision", "int8"], ["--draft"]):
+        command = ["ask", QUESTION, "--max-tokens", "8", *options]
+        _warm_up, *timed = (watch(*command) for _ in range(1 + (3 if options else runs)))
+        name = " ".join(["`ask", *options]) + "`"
+        results[f"{name}, seconds to the first word"] = spread((each[0] for each in timed), 1)
+        results[f"{name}, peak GB"] = spread(each[2] for each in timed)
+    return results
+
+
+def scaling() -> dict:
+    """`fit --traces` on a tiny random model, where anything that grows with the data would show."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import tiny
+
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        model, traces = tiny.save(folder), Path(folder, "traces.jsonl")
+        response = "First this.\n\nWait, is that so?\n\nIt is, as far as I can tell.\n\n" * 8
+        for count in (20, 300, 3000):
+            rows = ({"question": f"Why {n}?", "response": response} for n in range(count))
+            traces.write_text("\n".join(map(json.dumps, rows)))
+            command = "fit", "--model", model, "--traces", str(traces), "--out", f"{folder}/{count}"
+            _, seconds, peak = watch(*command)
+            results[f"`fit` on {count:,} traces"] = f"{seconds:.1f} s, {peak:.2f} GB"
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    path = parser.parse_args().results
+    for measure in (start_up, scaling, overheads, uneven):
+        if all(row["measure"] != measure.__name__ for row in read(path)):
+            append(path, {"measure": measure.__name__, "figures": measure()})
+    print(table(["Measure", "Result"], [i for row in read(path) for i in row["figures"].items()]))
