@@ -123,7 +123,7 @@ def model(family="llama", seed=0, **overrides):
 
 def talker(seed=0):
     """A model that often ends a step and often says "Wait", and seldom stops."""
-    built = model(seed=seed)
+    built = model(seed=seed, intermediate_size=72)  # not whole vectors, unlike the others
     built.model.embed_tokens.weight[:, 0] = 30  # a constant feature, to act as a bias
     built.model.norm.weight[:] = 2
     built.model.norm.weight[0] = 1
