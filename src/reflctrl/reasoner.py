@@ -5,6 +5,7 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
@@ -14,7 +15,7 @@ from .engine.job import Job
 from .engine.local import checkpoint
 from .engine.local.device import choose_device
 from .engine.local.engine import LocalEngine
-from .engine.local.setup import Settings
+from .engine.local.setup import Settings, warm_up
 from .engine.protocol import Engine, Request
 from .errors import ReflctrlError
 from .options import (
@@ -54,8 +55,10 @@ def load(
     settings = Settings(choose_device(device), precision == "int8", max_batch, cache_bytes, draft)
     if isinstance(direction, str | Path):
         direction = Direction.load(direction)
-    chat = ChatFormat(checkpoint.load_tokenizer(str(model)), tags)
-    weights = checkpoint.load_model(str(model), precision)
+    with ThreadPoolExecutor(1) as meanwhile:  # loading mostly waits on the hub
+        meanwhile.submit(warm_up, settings)
+        chat = ChatFormat(checkpoint.load_tokenizer(str(model)), tags)
+        weights = checkpoint.load_model(str(model), precision)
     direction = direction or Direction.bundled_for(weights)
     vectors = direction.vectors_for(weights, allow_other_model) if direction else None
     if keywords is None:

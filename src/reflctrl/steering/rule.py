@@ -6,6 +6,7 @@ states, so it needs no history and no device sync. `steer()` and the engines all
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -31,18 +32,11 @@ class Rule:
     ) -> None:
         self.chat, self.device = chat, device
         # Models pad their vocabulary with ids that have no text.
-        texts = (chat.texts + [""] * vocab_size)[:vocab_size]
-        self._states, self._host_table = tabulate(chat.tags, texts)
-
-        def table(values: object) -> Tensor:
-            return torch.as_tensor(values, device=device)
-
-        self._table = table(self._host_table)
-        self._thinking = table([state.phase is Phase.THINKING for state in self._states])
-        self._delimiter = table([state.delimiter for state in self._states])
-        self._nowait = table([_NOWAIT.fullmatch(text) is not None for text in texts])
-        ids = {text: token for token, text in enumerate(texts)}
-        self._closing = table([self._closing_token(state, ids) for state in self._states])
+        self._texts = (chat.texts + [""] * vocab_size)[:vocab_size]
+        self._states, self._host_table = tabulate(chat.tags, self._texts)
+        self._table = self._on_device(self._host_table)
+        self._thinking = self._on_device([state.phase is Phase.THINKING for state in self._states])
+        self._delimiter = self._on_device([state.delimiter for state in self._states])
 
     def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
         return self._table[states, tokens].long()
@@ -82,6 +76,19 @@ class Rule:
             forced = torch.full_like(logits, -torch.inf).scatter(-1, closing, 0)
             logits = torch.where(spent, forced, logits)
         return logits
+
+    def _on_device(self, values: object) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    # Each of these two walks the vocabulary, and only a baseline needs it.
+    @cached_property
+    def _nowait(self) -> Tensor:
+        return self._on_device([_NOWAIT.fullmatch(text) is not None for text in self._texts])
+
+    @cached_property
+    def _closing(self) -> Tensor:
+        ids = {text: token for token, text in enumerate(self._texts)}
+        return self._on_device([self._closing_token(state, ids) for state in self._states])
 
     def _closing_token(self, state: State, ids: dict[str, int]) -> int:
         """The next token on the way from `state` to a closing tag on a line of its own."""

@@ -10,6 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,14 @@ class Prepared:
     limits: Limits
     sites: Sites
     rough: Rough | None
+
+
+def warm_up(settings: Settings) -> None:
+    """Start Numba, which takes most of a second, ahead of the first pass."""
+    if settings.device.type == "cpu":
+        from .cpu.fused import normalise
+
+        normalise(np.ones((1, 1), np.float32), np.ones(1, np.float32), 0.0)
 
 
 def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:

@@ -48,7 +48,7 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         values = x.numpy()
         rows = np.ascontiguousarray(values).reshape(-1, len(self._weight))
-        return torch.from_numpy(_normalise(rows, self._weight, self._epsilon).reshape(values.shape))
+        return torch.from_numpy(normalise(rows, self._weight, self._epsilon).reshape(values.shape))
 
 
 class GatedMLP(nn.Module):
@@ -106,7 +106,7 @@ def _rotate(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _normalise(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+def normalise(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
     out = np.empty_like(x)
     for row in range(len(x)):
         squares = np.float32(0)

@@ -73,7 +73,8 @@ def pack_model(
     """
     use_torch_threads()
     layers = []
-    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+    names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    for name in reversed(names):  # the largest, the output layer, goes while memory is emptiest
         linear = model.get_submodule(name)
         layers.append(PackedLinear(linear, quantise, with_rough))
         if quantise:
