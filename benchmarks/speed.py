@@ -26,6 +26,8 @@ from reflctrl.reasoning.chat import ChatFormat
 
 PEERS = ("transformers", "vllm-eager", "vllm-compiled")
 OURS = ("bfloat16", "bfloat16+draft", "int8")
+# The closest rivals run next to one another.
+TURNS = ("int8", "vllm-compiled", "bfloat16", "bfloat16+draft", "transformers", "vllm-eager")
 
 
 def jobs(options: argparse.Namespace, chat: ChatFormat, turn: int) -> list[dict]:
@@ -78,8 +80,10 @@ def measure(options: argparse.Namespace) -> None:
 def is_run(engine: str, job: dict) -> bool:
     if engine.endswith("+draft"):  # only a small batch of real text has anything to draft
         return job["requests"] == 1 and not job["context"]
-    # transformers takes minutes over long contexts, and is not the peer to beat there.
-    return engine != "transformers" or not job["context"] or job["round"] == 0
+    # The slower peers are not the ones to beat, and take minutes, so one round has to do.
+    if engine == "vllm-eager" or (engine == "transformers" and job["context"]):
+        return job["round"] == 0
+    return True
 
 
 def report(rows: list[dict]) -> None:
@@ -108,7 +112,7 @@ def report(rows: list[dict]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--engines", nargs="*", choices=PEERS + OURS, default=PEERS + OURS)
+    parser.add_argument("--engines", nargs="*", choices=TURNS, default=TURNS)
     parser.add_argument("--vllm-python", default=sys.executable, help="an interpreter with vLLM")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--direction")

@@ -85,7 +85,7 @@ def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
     if not paged:
         limits = Limits(settings.max_batch, sys.maxsize, blocks, free_rows=0, share_prompts=False)
         return Prepared(OwnCacheRunner(model, sites), limits, sites, None)
-    free_rows = 8 if dense else 0  # with experts, each further row reads further weights
+    free_rows = 6 if dense else 0  # with experts, each further row reads further weights
     tokens = settings.max_batch + backend.prompt_tokens
     limits = Limits(settings.max_batch, tokens, blocks, free_rows, share_prompts=True)
     graphs = None
