@@ -31,6 +31,7 @@ class Reflctrl:
         self.reasoner = reflctrl.load(
             model, direction=direction, precision=precision, device=device, draft=bool(draft)
         )
+        self.reasoner.engine.stop_tokens = frozenset()  # as for the peers, so that work is equal
 
     def run(self, prompts: list[list[int]], tokens: int, cached: bool) -> tuple[float, float]:
         from reflctrl import Control
@@ -59,7 +60,7 @@ class Reflctrl:
             counts[index] = response.thinking_tokens + response.answer_tokens
         seconds = time.perf_counter() - (marks[0][0] if cached else start)
         engine.step, engine._scheduler.limits = step, limits
-        assert sum(counts) == count * (tokens + cached), "a response ended early"
+        assert sum(counts) == count * (tokens + cached)
         return seconds, (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
     def skip_next_pass(self) -> None:

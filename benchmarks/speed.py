@@ -20,7 +20,7 @@ from transformers import AutoConfig
 from reflctrl.calibration.fit import PROMPT_DATE
 from reflctrl.engine.local.checkpoint import load_tokenizer
 from reflctrl.engine.local.setup import bytes_per_token
-from reflctrl.evaluation.datasets import builtin_questions, sample, with_instruction
+from reflctrl.evaluation.datasets import INSTRUCTION, builtin_questions, sample
 from reflctrl.options import DEFAULT_MODEL
 from reflctrl.reasoning.chat import ChatFormat
 
@@ -28,6 +28,14 @@ PEERS = ("transformers", "vllm-eager", "vllm-compiled")
 OURS = ("bfloat16", "bfloat16+draft", "int8")
 # The closest rivals run next to one another.
 TURNS = ("int8", "vllm-compiled", "bfloat16", "bfloat16+draft", "transformers", "vllm-eager")
+
+
+def prompt(chat: ChatFormat, question: str) -> list[int]:
+    """With the instruction first, SmolLM3's common start fills two of vLLM's blocks of 128.
+
+    Otherwise vLLM would recompute 100 tokens of it for each request.
+    """
+    return chat.prompt(f"{INSTRUCTION} Keep to the point.\n{question}", date=PROMPT_DATE)
 
 
 def jobs(options: argparse.Namespace, chat: ChatFormat, turn: int) -> list[dict]:
@@ -38,8 +46,7 @@ def jobs(options: argparse.Namespace, chat: ChatFormat, turn: int) -> list[dict]
             if context:
                 prompts = [noise.choices(range(200), k=context + 1) for _ in range(count)]
             else:
-                asked = (with_instruction(questions.pop()) for _ in range(count))
-                prompts = [chat.prompt(question, date=PROMPT_DATE) for question in asked]
+                prompts = [prompt(chat, questions.pop()) for _ in range(count)]
             tokens = options.tokens_in_context if context else options.tokens
             job = {"round": turn, "context": context, "requests": count, "tokens": tokens}
             found.append(job | {"prompts": prompts})
@@ -56,7 +63,7 @@ def measure(options: argparse.Namespace) -> None:
         "device": options.device,
         "longest": longest,
         "cache_gib": -(-longest * max(options.requests) * per_token // 2**30),
-        "warm_up": [chat.prompt(text, date=PROMPT_DATE) for text in ("Count to 9.", "Why 3?")],
+        "warm_up": [prompt(chat, text) for text in ("Count to 9.", "Why 3?")],
     }
     for turn in range(options.rounds):
         for engine in options.engines:
