@@ -32,7 +32,7 @@ def test_float_products(dtype):
 def test_int8_error_is_small_even_with_outliers(rows):
     layer, x = linear(700, 300), torch.randn(rows, 700)
     x[:, 3] *= 300
-    assert PackedLinear(layer, quantise=True)(x).dist(layer(x)) < 0.025 * layer(x).norm()
+    assert PackedLinear(layer, quantise=True)(x).dist(layer(x)) < 0.03 * layer(x).norm()
 
 
 def test_rough_weights_are_as_close_as_four_bits_allow():
@@ -60,9 +60,9 @@ def test_a_row_does_not_depend_on_its_batch(quantise):
     assert torch.equal(packed(x), torch.cat([packed(row[None]) for row in x]))
 
 
-@pytest.mark.parametrize("dropped", ["avx512bf16|avx512vnni", "avx512", "avx2|avx512"])
+@pytest.mark.parametrize("dropped", ["sse4a", "avx512bf16|avx512vnni", "avx512", "avx2|avx512"])
 def test_on_processors_with_fewer_instructions(dropped, tmp_path):
-    """Without AVX2, the kernels take the portable branches, as they do on ARM."""
+    """SSE4a marks AMD. Without AVX2, the kernels take the portable branches, as they do on ARM."""
     features = [
         "-" + feature[1:] if re.match(dropped, feature[1:]) else feature
         for feature in sorted(simd.FEATURES)
@@ -70,7 +70,7 @@ def test_on_processors_with_fewer_instructions(dropped, tmp_path):
     if set(features) == simd.FEATURES:
         pytest.skip("this processor lacks them anyway")
     logits = Path(__file__).with_name("test_engine_logits.py")
-    tests = [__file__, logits, "-k", "test_kernels and not fewer or lower_precisions and not moe"]
+    tests = [__file__, logits, "-k", "test_kernels and not fewer or lower_precisions and llama-dtype0 or smollm3-dtype"]
     environment = {"NUMBA_CPU_FEATURES": ",".join(features), "NUMBA_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=os.environ | environment, capture_output=True

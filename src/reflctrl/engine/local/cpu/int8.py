@@ -10,6 +10,11 @@ rate. For them, the scales are chosen so that those sums are exact:
   their sum. Two neighbours' magnitudes add up to at most 128, and 255 * 128 < 2**15.
 - A lane then gathers 16 products with wrap-around, starting from -128 times the sum of its
   activations. Each side's 16 values have a norm of at most 181, and 181 * 181 < 2**15.
+
+Where adders would idle beside the dot product, Winograd's identity trades half the products for
+additions. For two words a and b, x_a.w_a + x_b.w_b = (x_a + w_b).(x_b + w_a) - x_a.x_b - w_a.w_b,
+and the last two terms are known when each side is quantised. The sums must fit a byte, so there
+the values have 7 bits.
 """
 
 import random
@@ -22,19 +27,24 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from . import simd
-from .simd import F32, I8, I16, I32, I64, LANES, PANEL, TILE_ROWS, Emitter, Value, Vector, address
+from .simd import F32, I8, I16, I32, I64, LANES, Emitter, Value, Vector, address
 
+# A tile's shape. Winograd's sums load twice as much for each product, so theirs is square.
+_VECTORS, _TILE_ROWS = (4, 4) if simd.SPARE_ADDERS else (2, simd.TILE_ROWS)
+PANEL = _VECTORS * LANES
 GROUP = 256
 WORDS = GROUP // 4  # a word is 4 neighbouring inputs, of which each 16-bit lane takes 2
 _RUN = 8  # words between two widenings of the 16-bit sums
 _LANE_STRIDES = (1, 4, 8, 16)  # the index bits in which the 16 values of a lane differ
 _MAX_PAIR, _MAX_NORM = 126.5, 178.5  # the limits above, less what rounding can add
+_PLUS_128 = 0x80808080  # flips each byte of a word from signed to unsigned
 _ROUGH_STEP = 0.335  # in standard deviations: the best spacing of 16 levels for a Gaussian
 
 # A quantised group, in words: the values, the sums' starting values, and the scale.
 _STARTS, _SCALE, _RECORD = WORDS, WORDS + WORDS // _RUN, 80
+_AS_INPUT, _AS_WEIGHT = _STARTS + 1, _STARTS + 2  # the starts of Winograd's sums
 
-Cell = tuple[int, int]  # a row of a tile, and a half of its panel
+Cell = tuple[int, int]  # a row of a tile, and a vector of its panel
 
 # Fixed sign flips keep a constant input from rotating into a single spike.
 _SIGNS = random.Random(0).choices([-1.0, 1.0], k=GROUP)
@@ -62,7 +72,9 @@ def _quantise(_: Any, stored: Any, source: Any, record: Any) -> Any:
 
         one = Vector(F32, 1)
         if simd.INT8_DOT:
-            step = emit.fdiv(largest(emit.math("fabs", x)), one([127.0]))
+            step = emit.fdiv(
+                largest(emit.math("fabs", x)), one([63.49 if simd.SPARE_ADDERS else 127.49])
+            )
         else:
             pair = largest(emit.reduce(emit.math("fabs", x), emit.fadd, [1]))
             squares = emit.reduce(emit.fmul(x, x), emit.fadd, _LANE_STRIDES)
@@ -78,6 +90,12 @@ def _quantise(_: Any, stored: Any, source: Any, record: Any) -> Any:
             starts = emit.trunc(starts, Vector(I16, sums.type.count))
         emit.write(record, emit.trunc(whole, Vector(I8, GROUP)))
         emit.write(emit.offset(record, _STARTS, 4), starts)
+        if simd.SPARE_ADDERS:
+            a, b = (emit.pick((i for i in range(GROUP) if i & 4 == n), whole) for n in (0, 4))
+            # w_b is stored plus 128, which multiplies x_b + w_a.
+            for word, (own, other) in {_AS_INPUT: (b, a), _AS_WEIGHT: (a, b)}.items():
+                excess = emit.reduce(emit.mul(own, emit.add(other, other.type(128))), emit.add)
+                emit.write(emit.offset(record, word, 4), emit.sub(excess.type(0), excess))
         emit.write(emit.offset(record, _SCALE, 4), emit.fmul(step, one([GROUP**-0.5])))
 
     return types.void(stored, types.int64, types.int64), generate
@@ -117,31 +135,52 @@ def _add_tile(
             source = emit.offset(emit.offset(x, row, _RECORD * 4), word, 4)
             return emit.bitcast(emit.splat(emit.read(source, I32)), kind)
 
-        def weight(word: Value | int, half: int, kind: ir.Type) -> Value:
-            return emit.read(emit.offset(emit.offset(w, word, PANEL * 4), half, LANES * 4), kind)
+        def weight(word: Value | int, part: int, kind: ir.Type) -> Value:
+            return emit.read(emit.offset(emit.offset(w, word, PANEL * 4), part, LANES * 4), kind)
 
-        def weight_bytes(word: Value, half: int, fold: int) -> Value:
+        def weight_bytes(word: Value, part: int, fold: int) -> Value:
             if folds == 1:
-                return weight(word, half, bytes_)
-            nibbles = emit.shl(weight(word, half, ints), ints(4 * fold))
+                return weight(word, part, bytes_)
+            nibbles = emit.shl(weight(word, part, ints), ints(4 * fold))
             centred = emit.or_(emit.and_(nibbles, ints(0xF0F0F0F0)), ints(0x08080808))
             return emit.bitcast(centred, bytes_)
+
+        def fetch(word: Value) -> None:
+            for line in range(PANEL * 4 // 64):
+                emit.prefetch(emit.offset(emit.offset(ahead, word, pace), line, 64))
 
         def add_words(sums: dict[Cell, Value], first: Value, count: int, add: Any) -> None:
             """Fold the products of `count` words into each cell with `add`."""
             with emit.repeat(count // folds) as within:
                 word = emit.add(first, within.index)
-                for line in range(LANES // 8):  # a word of a panel is one cache line, or two
-                    emit.prefetch(emit.offset(emit.offset(ahead, word, pace), line, 64))
+                fetch(word)
                 for fold in range(folds):
-                    weights = [weight_bytes(word, half, fold) for half in range(2)]
-                    for (row, half), total in sums.items():
+                    weights = [weight_bytes(word, part, fold) for part in range(_VECTORS)]
+                    for (row, part), total in sums.items():
                         inputs = activation(row, emit.offset(I64(fold), word, folds), bytes_)
-                        emit.store(add(emit, emit.load(total), weights[half], inputs), total)
+                        emit.store(add(emit, emit.load(total), weights[part], inputs), total)
 
         def dot_sums(cells: list[Cell]) -> dict[Cell, Value]:
             wide = {cell: emit.variable(activation(cell[0], _STARTS, ints)) for cell in cells}
             add_words(wide, I64(0), WORDS, _add_dots)
+            return wide
+
+        def winograd_sums(cells: list[Cell]) -> dict[Cell, Value]:
+            wide = {}
+            for row, part in cells:
+                start = emit.add(activation(row, _AS_INPUT, ints), weight(WORDS + 1, part, ints))
+                wide[row, part] = emit.variable(start)
+            with emit.repeat(WORDS // 2) as pair:
+                a, b = (emit.offset(I64(n), pair.index, 2) for n in range(2))
+                fetch(a)
+                fetch(b)
+                weights = [
+                    (weight(a, part, bytes_), weight(b, part, bytes_)) for part in range(_VECTORS)
+                ]
+                for (row, part), total in wide.items():
+                    unsigned = emit.add(activation(row, a, bytes_), weights[part][1])
+                    signed = emit.add(activation(row, b, bytes_), weights[part][0])
+                    emit.store(_add_dots(emit, emit.load(total), unsigned, signed), total)
             return wide
 
         def staged_sums(cells: list[Cell]) -> dict[Cell, Value]:
@@ -155,24 +194,29 @@ def _add_tile(
                     emit.store(emit.add(emit.load(total), emit.reduce(sums, emit.add, [1])), total)
             return wide
 
+        sums_of = dot_sums if simd.INT8_DOT else staged_sums
+        if simd.SPARE_ADDERS and folds == 1:
+            sums_of = winograd_sums
+
         def tile(height: int) -> None:
-            cells = [(row, half) for row in range(height) for half in range(2)]
-            for (row, half), total in (dot_sums if simd.INT8_DOT else staged_sums)(cells).items():
-                target = emit.offset(emit.offset(out, row, PANEL * 4), half, LANES * 4)
+            cells = [(row, part) for row in range(height) for part in range(_VECTORS)]
+            for (row, part), total in sums_of(cells).items():
+                target = emit.offset(emit.offset(out, row, PANEL * 4), part, LANES * 4)
                 scale = emit.fmul(
-                    activation(row, _SCALE, floats), weight(WORDS // folds, half, floats)
+                    activation(row, _SCALE, floats), weight(WORDS // folds, part, floats)
                 )
                 total = emit.sitofp(emit.load(total), floats)
                 emit.write(target, emit.math("fmuladd", total, scale, emit.read(target, floats)))
 
-        emit.unrolled(rows, TILE_ROWS, tile)
+        emit.unrolled(rows, _TILE_ROWS, tile)
 
     return types.void(stored, *[types.int64] * 6), generate
 
 
 def packed(weights: torch.Tensor, rough: bool) -> np.ndarray:
     """`[outputs, inputs]` in whole panels and groups, as `multiply` takes them."""
-    shape = len(weights) // PANEL, weights.shape[1] // GROUP, WORDS // (1 + rough) + 1, PANEL
+    words = WORDS // 2 + 1 if rough else WORDS + 1 + simd.SPARE_ADDERS
+    shape = len(weights) // PANEL, weights.shape[1] // GROUP, words, PANEL
     panels = simd.allocate(*shape, dtype=torch.uint32 if rough else torch.int32).numpy()
     (_pack_rough if rough else _pack)(simd.bits(weights), panels)
     return panels
@@ -180,7 +224,7 @@ def packed(weights: torch.Tensor, rough: bool) -> np.ndarray:
 
 @njit(parallel=True, cache=True, nogil=True)
 def _pack(weights: np.ndarray, panels: np.ndarray) -> None:
-    """Quantise `[outputs, inputs]` into int32 `[panels, groups, WORDS + 1, PANEL]`, scales last."""
+    """Quantise `[outputs, inputs]` into int32 `[panels, groups, words, PANEL]`: values, then scales."""
     for panel in prange(len(panels)):
         record = np.empty(_RECORD, np.int32)
         for column in range(PANEL):
@@ -188,8 +232,11 @@ def _pack(weights: np.ndarray, panels: np.ndarray) -> None:
             for group in range(panels.shape[1]):
                 _quantise(weights, address(row) + group * GROUP * weights.itemsize, address(record))
                 for word in range(WORDS):
-                    panels[panel, group, word, column] = record[word] ^ 0x80808080  # + 128
+                    signed = simd.SPARE_ADDERS and word % 2 == 0
+                    panels[panel, group, word, column] = record[word] ^ (0 if signed else _PLUS_128)
                 panels[panel, group, WORDS, column] = record[_SCALE]
+                if simd.SPARE_ADDERS:
+                    panels[panel, group, WORDS + 1, column] = record[_AS_WEIGHT]
 
 
 @njit(parallel=True, cache=True, nogil=True, fastmath=True)
@@ -234,10 +281,10 @@ def multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
             _quantise(x, source, address(records) + (np.int64(group) * rows + row) * _RECORD * 4)
 
     out = simd.scratch(rows * len(panels) * PANEL).reshape(rows, len(panels) * PANEL)
-    tiles, size = -(-rows // TILE_ROWS), panels.strides[1]
-    # Each tile fetches a share of the next group, so memory time hides in compute. One tile of
-    # dot products leaves no time to hide it in, and the processor's own prefetcher does better.
-    pace = 4 if simd.INT8_DOT and tiles == 1 else -(-PANEL * 4 // max(tiles, 1))
+    tiles, size = -(-rows // _TILE_ROWS), panels.strides[1]
+    # Each tile fetches a share of the next group, so memory time hides in compute. A lone tile of
+    # dot products waits on memory regardless, and is quickest when it looks only a little ahead.
+    lead = 2048 if simd.INT8_DOT and tiles == 1 else size
     for panel in prange(len(panels)):
         # Gathered apart from `out`, whose rows are often so spaced that they evict one another.
         sums = simd.scratch(rows * PANEL)
@@ -253,8 +300,8 @@ def multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
                     address(records) + (group * rows + first) * _RECORD * 4,
                     start,
                     address(sums) + first * PANEL * 4,
-                    start + size + size * tile // tiles,
-                    pace,
+                    start + lead + size * tile // tiles,
+                    -(-PANEL * 4 // tiles),
                 )
         for row in range(rows):
             for column in range(PANEL):

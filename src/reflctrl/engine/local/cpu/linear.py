@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from . import floats, int8
 from .mapped import MappedFiles
-from .simd import PANEL, operand, use_torch_threads
+from .simd import operand, use_torch_threads
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -28,7 +28,7 @@ class PackedWeights:
             weight = _padded(weight, floats.COLUMNS, floats.STEP)
             self._kernel, self._weights = floats.multiply, operand(weight)
         else:
-            weight = _padded(weight, PANEL, int8.GROUP)
+            weight = _padded(weight, int8.PANEL, int8.GROUP)
             self._kernel, self._weights = int8.multiply, int8.packed(weight, kind == "rough")
         self._inputs = weight.shape[1]
 

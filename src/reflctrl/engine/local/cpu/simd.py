@@ -20,6 +20,7 @@ FEATURES = set((config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",
 LANES = 16 if "+avx512bw" in FEATURES else 8  # 32-bit values in a register
 BF16_DOT = LANES == 16 and "+avx512bf16" in FEATURES
 INT8_DOT = LANES == 16 and "+avx512vnni" in FEATURES
+SPARE_ADDERS = INT8_DOT and "+sse4a" in FEATURES  # AMD, where half the pipes cannot multiply so
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 8 if INT8_DOT else 6  # 6 x 2 accumulators and their operands fill AVX2's registers
 
