@@ -60,10 +60,11 @@ def sample(logits: Tensor, sampling: Sampling, draws: list[float]) -> list[int]:
         return logits.argmax(-1).tolist()
     weights = logits.sub_(peaks).mul_(1 / sampling.temperature).exp_()
     uniform = torch.tensor(draws, device=logits.device)[:, None]
-    tokens, enough = _sample_among(sampling.top_k or _SHORTLIST, weights, sampling, uniform)
-    if not enough.all():
-        rest = weights[~enough]
-        tokens[~enough], _ = _sample_among(rest.shape[1], rest, sampling, uniform[~enough])
+    count = sampling.top_k or _SHORTLIST
+    tokens, enough = _sample_among(count, weights, sampling, uniform)
+    while count < weights.shape[1] and not enough.all():
+        count, rest = count * 16, ~enough
+        tokens[rest], enough[rest] = _sample_among(count, weights[rest], sampling, uniform[rest])
     return tokens.tolist()
 
 
