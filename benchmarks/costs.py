@@ -32,7 +32,7 @@ QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before
 DELIMITER_SHARE = 1 / 70  # of thinking tokens, in SmolLM3's traces on GSM8K
 
 
-def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
+def overheads(batch_size: int = 32, pairs: int = 150) -> dict:
     """Percent added to an int8 decode step, with every request at a different strength.
 
     A step's time varies by far more than 1%. So whole steps are timed once, and what steering and
@@ -87,7 +87,7 @@ def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
     return results
 
 
-def uneven(places: int = 32, count: int = 96) -> dict:
+def uneven(places: int = 32, count: int = 64) -> dict:
     """Requests of 10 to 100 tokens through 32 places, in int8, until none is left waiting."""
     reasoner, draws = reflctrl.load(precision="int8", max_batch=places), random.Random(0)
     requests = reasoner.requests(sample(builtin_questions(), count, 0), -0.48, seed=0)
@@ -133,7 +133,7 @@ def start_up(runs: int = 5) -> dict:
     results = {"`--help`, seconds": spread(watch("--help")[1] for _ in range(2 * runs))}
     for options in ([], ["--precision", "int8"], ["--draft"]):
         command = ["ask", QUESTION, "--max-tokens", "8", *options]
-        _warm_up, *timed = (watch(*command) for _ in range(1 + (3 if options else runs)))
+        _warm_up, *timed = (watch(*command) for _ in range(1 + (2 if options else runs)))
         name = " ".join(["`ask", *options]) + "`"
         results[f"{name}, seconds to the first word"] = spread((each[0] for each in timed), 1)
         results[f"{name}, peak GB"] = spread(each[2] for each in timed)
@@ -149,7 +149,7 @@ def scaling() -> dict:
     with tempfile.TemporaryDirectory() as folder:
         model, traces = tiny.save(folder), Path(folder, "traces.jsonl")
         response = "First this.\n\nWait, is that so?\n\nIt is, as far as I can tell.\n\n" * 8
-        for count in (20, 300, 3000):
+        for count in (20, 200, 2000):
             rows = ({"question": f"Why {n}?", "response": response} for n in range(count))
             traces.write_text("\n".join(map(json.dumps, rows)))
             command = "fit", "--model", model, "--traces", str(traces), "--out", f"{folder}/{count}"
