@@ -105,7 +105,7 @@ def report(rows: list[dict]) -> None:
         for (context, count), cell in sorted(cells.items()):
             job = [f"{context:,}" if context else "short", count]
             rates.append([*job, *(spread(cell[name].values(), 1) for name in engines)])
-            peer = max(PEERS, key=lambda name: sum(cell[name].values()) / (len(cell[name]) or 1))
+            peer = max(PEERS, key=lambda name: cell[name].get(0, 0))  # all ran in the first round
             paired = (
                 [rate / cell[peer][turn] for turn, rate in cell[name].items() if turn in cell[peer]]
                 for name in OURS

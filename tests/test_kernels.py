@@ -70,7 +70,12 @@ def test_on_processors_with_fewer_instructions(dropped, tmp_path):
     if set(features) == simd.FEATURES:
         pytest.skip("this processor lacks them anyway")
     logits = Path(__file__).with_name("test_engine_logits.py")
-    tests = [__file__, logits, "-k", "test_kernels and not fewer or lower_precisions and llama-dtype0 or smollm3-dtype"]
+    tests = [
+        __file__,
+        logits,
+        "-k",
+        "test_kernels and not fewer or lower_precisions and llama-dtype0 or smollm3-dtype",
+    ]
     environment = {"NUMBA_CPU_FEATURES": ",".join(features), "NUMBA_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], env=os.environ | environment, capture_output=True
