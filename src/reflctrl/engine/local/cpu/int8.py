@@ -224,7 +224,7 @@ def packed(weights: torch.Tensor, rough: bool) -> np.ndarray:
 
 @njit(parallel=True, cache=True, nogil=True)
 def _pack(weights: np.ndarray, panels: np.ndarray) -> None:
-    """Quantise `[outputs, inputs]` into int32 `[panels, groups, words, PANEL]`: values, then scales."""
+    """Quantise `[outputs, inputs]` into int32 `[panels, groups, words, PANEL]`, values first."""
     for panel in prange(len(panels)):
         record = np.empty(_RECORD, np.int32)
         for column in range(PANEL):
