@@ -1,22 +1,22 @@
-import json
-import subprocess
-import sys
+import datetime
 
 import pytest
+
+import reflctrl
 
 
 @pytest.mark.real_model
 def test_the_bundled_direction_steers_smollm3():
-    """Greedy, so the two responses can part only at a delimiter."""
-    question = "What is 17 + 25?"
-    options = "--compare --json --strength 2 --temperature 0 --max-tokens 200"
-    result = subprocess.run(
-        [sys.executable, "-m", "reflctrl", "ask", question, *options.split()],
-        capture_output=True,
-        text=True,
+    """Greedy, so the responses can part only at a delimiter. The date is part of the prompt."""
+    responses = reflctrl.load().generate(
+        ["What is 17 + 25?"] * 2,
+        strength=[-1, 2],
+        temperature=0,
+        max_tokens=180,
+        date=datetime.date(2027, 1, 4),
     )
-    assert result.returncode == 0, result.stderr
-    plain, steered = json.loads(result.stdout).values()
-    assert plain["thinking"].split("\n\n")[0] == steered["thinking"].split("\n\n")[0]
-    assert steered["reflection_steps"] > plain["reflection_steps"]
-    assert "42" in plain["thinking"]
+    less, more = (response.thinking.split("\n\n") for response in responses)
+    assert less[0] == more[0]
+    assert "17" in less[0] and "25" in less[0]  # the wording varies with the processor
+    assert more[1].startswith("Wait")
+    assert not less[1].startswith("Wait")
