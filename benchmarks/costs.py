@@ -32,7 +32,7 @@ QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before
 DELIMITER_SHARE = 1 / 70  # of thinking tokens, in SmolLM3's traces on GSM8K
 
 
-def overheads(batch_size: int = 32, pairs: int = 150) -> dict:
+def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
     """Percent added to an int8 decode step, with every request at a different strength.
 
     A step's time varies by far more than 1%. So whole steps are timed once, and what steering and
@@ -71,6 +71,7 @@ def overheads(batch_size: int = 32, pairs: int = 150) -> dict:
         return outputs[id(weights)]
 
     PackedWeights.multiply = remembered
+    step("plain", [word] * batch_size)  # which computes what is remembered
     added: dict[str, list[float]] = {"steering": [], "capturing": []}
     for _ in range(pairs):
         tokens = [

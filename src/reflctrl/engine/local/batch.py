@@ -1,6 +1,8 @@
 """A pass's chunks as one flat row of tokens, and what the rule says about each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +10,9 @@ from torch import Tensor
 
 from ...steering.rule import Rule
 from .sequence import Chunk
+
+Output = tuple[Tensor, Tensor | None]  # the logits of `Batch.sampled`, the readings of `Batch.read`
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,7 @@ def _gains(
         return None
     states = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
     generated = positions >= torch.tensor([c.sequence.prompt_length for c in chunks])[owners]
-    steered = torch.zeros_like(generated)
-    for where in filter(None, set(kinds)):
-        theirs = torch.tensor([kind == where for kind in kinds])[owners]
-        steered |= theirs & rule.steered(where, states, generated)
+    steered = _each_by_its_kind(kinds, owners, lambda where: rule.steered(where, states, generated))
     if not steered.any():  # as in most passes, which then run without hooks
         return None
     own = np.array([controls[owner].gains(depth) for owner in owners[steered].tolist()], np.float32)
@@ -92,9 +94,16 @@ def _rows_to_read(
         return None
     before = torch.tensor([state for chunk in chunks for state in chunk.states[:-1]])
     after = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
-    wanted = torch.zeros_like(owners, dtype=torch.bool)
-    for capture in filter(None, set(kinds)):
-        theirs = torch.tensor([kind == capture for kind in kinds])[owners]
-        wanted |= theirs & rule.captured(capture, before, after)
+    wanted = _each_by_its_kind(kinds, owners, lambda capture: rule.captured(capture, before, after))
     wanted &= positions >= torch.tensor([chunk.sequence.read for chunk in chunks])[owners]
     return wanted.nonzero()[:, 0] if wanted.any() else None
+
+
+def _each_by_its_kind(
+    kinds: list[Kind | None], owners: Tensor, choose: Callable[[Kind], Tensor]
+) -> Tensor:
+    """The rows that `choose` picks when it is asked about their own chunk's kind."""
+    chosen = torch.zeros_like(owners, dtype=torch.bool)
+    for kind in filter(None, set(kinds)):
+        chosen |= torch.tensor([own == kind for own in kinds])[owners] & choose(kind)
+    return chosen

@@ -10,8 +10,8 @@ from transformers import AttentionInterface
 
 from ...steering.sites import Sites
 from .attention import LayerCache, Scoring
-from .batch import Batch
-from .cuda.graphs import Graphs, Output
+from .batch import Batch, Output
+from .cuda.graphs import Graphs
 from .sequence import Chunk
 
 # Families whose attention is fully described by what they pass to the attention function. Others

@@ -101,7 +101,7 @@ def _on_cpu(model: Any, settings: Settings, paged: bool, dense: bool) -> Backend
     # Imported here, because other devices need not wait for Numba.
     from .cpu import fused, linear
     from .cpu.attention import KernelCache
-    from .cpu.mapped import MappedFiles
+    from .cpu.pages import MappedFiles
 
     if settings.draft and not (paged and dense):
         raise ReflctrlError("drafting needs a model without experts, of a family on the fast path")

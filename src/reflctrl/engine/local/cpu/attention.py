@@ -15,6 +15,7 @@ from ..attention import CacheTypes, Scoring
 from ..batch import Batch
 from ..blocks import BLOCK
 from . import simd, tiles
+from .pages import allocate
 from .simd import PANEL, TILE_ROWS, address, bits
 from .softmax import exponentiate
 
@@ -33,11 +34,11 @@ class KernelCache:
         def blocks(depth: int, columns: int, dtype: torch.dtype) -> np.ndarray:
             pair = tiles.pair_size(dtype)
             shape = capacity, heads, columns // PANEL, depth // pair, PANEL, pair
-            return bits(simd.allocate(*shape, dtype=dtype))
+            return bits(allocate(*shape, dtype=dtype, gradual=True))
 
         self._types, self._threads = types, simd.use_torch_threads()
         self._stored = blocks(size, BLOCK, types[0]), blocks(BLOCK, size + -size % BLOCK, types[1])
-        self._scales = simd.allocate(capacity, heads, 2, BLOCK, dtype=torch.float32).numpy()
+        self._scales = bits(allocate(capacity, heads, 2, BLOCK, dtype=torch.float32, gradual=True))
 
     def reserve(self, blocks: int) -> None:
         """The system commits each page when it is first written, so there is nothing to grow."""

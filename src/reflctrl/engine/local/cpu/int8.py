@@ -27,6 +27,7 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from . import simd
+from .pages import allocate
 from .simd import F32, I8, I16, I32, I64, LANES, Emitter, Value, Vector, address
 
 # A tile's shape. Winograd's sums load twice as much for each product, so theirs is square.
@@ -217,7 +218,7 @@ def packed(weights: torch.Tensor, rough: bool) -> np.ndarray:
     """`[outputs, inputs]` in whole panels and groups, as `multiply` takes them."""
     words = WORDS // 2 + 1 if rough else WORDS + 1 + simd.SPARE_ADDERS
     shape = len(weights) // PANEL, weights.shape[1] // GROUP, words, PANEL
-    panels = simd.allocate(*shape, dtype=torch.uint32 if rough else torch.int32).numpy()
+    panels = allocate(*shape, dtype=torch.uint32 if rough else torch.int32).numpy()
     (_pack_rough if rough else _pack)(simd.bits(weights), panels)
     return panels
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from . import floats, int8
-from .mapped import MappedFiles
+from .pages import MappedFiles
 from .simd import operand, use_torch_threads
 
 

@@ -189,14 +189,6 @@ def scratch(words: int) -> np.ndarray:
     return memory[start : start + words]
 
 
-def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
-    """Aligned zeros that take memory only once written. NumPy asks for huge pages."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = torch.from_numpy(np.zeros(size + 64, np.uint8))
-    start = -memory.data_ptr() % 64
-    return memory[start : start + size].view(dtype).view(shape)
-
-
 def use_torch_threads() -> int:
     """Give the kernels as many threads as torch has, so that one setting governs both."""
     threads = min(torch.get_num_threads(), config.NUMBA_NUM_THREADS)

@@ -9,11 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..batch import Batch
-
-Output = tuple[Tensor, Tensor | None]  # the logits of `Batch.sampled`, the readings of `Batch.read`
+from ..batch import Batch, Output
 
 
 @dataclass(frozen=True)

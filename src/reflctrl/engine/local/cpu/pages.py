@@ -1,15 +1,34 @@
-"""Weights that transformers has left in the checkpoint's memory-mapped files."""
+"""Memory by the page, so that only what is in use takes any. The advice is for Linux only."""
 
 import ctypes
+import math
 import mmap
 import sys
+from contextlib import suppress
 
 import psutil
+import torch
 from torch import Tensor
+
+_SMALL_START = 4 << 20  # bytes
+
+
+def allocate(*shape: int, dtype: torch.dtype, gradual: bool = False) -> Tensor:
+    """Aligned zeros that take memory only once written, which `calloc` does not promise.
+
+    They get huge pages, except at the start of `gradual` memory, where one would be mostly empty.
+    """
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            if gradual:
+                memory.madvise(mmap.MADV_NOHUGEPAGE, 0, _SMALL_START)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class MappedFiles:
-    """Only Linux tells where files are mapped. Elsewhere no tensor counts as being in one."""
+    """Knows the weights that transformers has left in the checkpoint's memory-mapped files."""
 
     def __init__(self) -> None:
         maps = psutil.Process().memory_maps(grouped=False) if sys.platform == "linux" else []
