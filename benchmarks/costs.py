@@ -150,11 +150,11 @@ def scaling() -> dict:
     with tempfile.TemporaryDirectory() as folder:
         model, traces = tiny.save(folder), Path(folder, "traces.jsonl")
         response = "First this.\n\nWait, is that so?\n\nIt is, as far as I can tell.\n\n" * 8
-        for count in (20, 200, 2000):
+        for count in (20, 20, 200, 2000):  # the first run compiles the kernels
             rows = ({"question": f"Why {n}?", "response": response} for n in range(count))
             traces.write_text("\n".join(map(json.dumps, rows)))
-            command = "fit", "--model", model, "--traces", str(traces), "--out", f"{folder}/{count}"
-            _, seconds, peak = watch(*command)
+            command = "fit", "--model", model, "--traces", str(traces), "--out", f"{folder}/out"
+            _, seconds, peak = watch(*command, "--force")
             results[f"`fit` on {count:,} traces"] = f"{seconds:.1f} s, {peak:.2f} GB"
     return results
 

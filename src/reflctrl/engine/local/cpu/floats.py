@@ -16,7 +16,7 @@ from .simd import FLOATS, I16, I32, LANES, Emitter, Value, Vector, address, scra
 
 STEP = 8  # inputs
 COLUMNS = 8 if LANES == 16 else 4  # of a tile, which has as many accumulators for each band
-_BANDS = 3  # in a tile. A band is the rows that share a vector.
+_BANDS = 3 if LANES == 16 else 2  # as many as registers allow. A band is the rows of one vector.
 _BAND_ROWS = LANES // 4
 
 
