@@ -14,10 +14,9 @@ from records import append, read, table
 from transformers import AutoModelForCausalLM
 
 import reflctrl
-from reflctrl.calibration.fit import PROMPT_DATE
 from reflctrl.engine.protocol import Request
 from reflctrl.evaluation.datasets import read_traces, sample, with_instruction
-from reflctrl.options import DEFAULT_MODEL
+from reflctrl.options import DEFAULT_MODEL, PROMPT_DATE
 
 
 def engine_logits(reasoner: reflctrl.Reasoner, prompt: list[int], response: list[int]):

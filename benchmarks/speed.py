@@ -17,11 +17,10 @@ import torch
 from records import read, spread, table
 from transformers import AutoConfig
 
-from reflctrl.calibration.fit import PROMPT_DATE
 from reflctrl.engine.local.checkpoint import load_tokenizer
 from reflctrl.engine.local.setup import bytes_per_token
 from reflctrl.evaluation.datasets import INSTRUCTION, builtin_questions, sample
-from reflctrl.options import DEFAULT_MODEL
+from reflctrl.options import DEFAULT_MODEL, PROMPT_DATE
 from reflctrl.reasoning.chat import ChatFormat
 
 PEERS = ("transformers", "vllm-eager", "vllm-compiled")

@@ -7,7 +7,7 @@ import tiny
 from test_fit import TRACES
 
 from reflctrl import Direction, Response
-from reflctrl.cli import display, main
+from reflctrl.cli import display
 from reflctrl.reasoning.steps import Keywords
 
 
@@ -23,17 +23,9 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def run(files, monkeypatch, capsys):
-    def run(command):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["reflctrl", *command.split()])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
+@pytest.fixture(autouse=True)
+def among_the_files(files, monkeypatch):
     monkeypatch.chdir(files)
-    return run
 
 
 ASK = "ask Why? --model talker --direction direction --seed 1 --max-tokens 80"
@@ -131,7 +123,7 @@ def test_bad_input_gets_one_line(run, command, message):
     assert message in err
 
 
-@pytest.mark.parametrize("command", [[], ["ask"], ["fit"]])
+@pytest.mark.parametrize("command", [[], ["ask"], ["eval"], ["reproduce"]])
 def test_help_loads_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "reflctrl", *command, "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

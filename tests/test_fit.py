@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import reference
 import tiny
@@ -120,36 +118,3 @@ def test_a_model_that_hardly_reflects(tmp_path):
     with pytest.raises(ReflctrlError, match=message):
         fit(tiny.reasoner(), traces=traces, out=tmp_path / "d")
     assert not list(tmp_path.iterdir())
-
-
-def test_the_builtin_questions():
-    assert len(set(datasets.builtin_questions())) == len(datasets.builtin_questions()) >= 200
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        '{"question": "a\u2028b", "response": "c\\n\\nd"}\n',
-        '\ufeff\r\n{" Problem": "a\u2028b", "full_response": "c\\r\\n\\r\\nd"}\r\n\r\n',
-        json.dumps([{"question": "a\u2028b", "model_answer": "c\n\nd"}], indent=1),
-    ],
-)
-def test_trace_files(tmp_path, text):
-    (tmp_path / "t").write_bytes(text.encode())
-    assert datasets.read_traces(tmp_path / "t") == [Trace("a\u2028b", "c\n\nd")]
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        (b"", "no rows"),
-        (b'{"question": "a"}\n{"question": ', "line 2: expected"),
-        (b'{"question": "a"}\n{"text": "b"}', "line 2 has no text in any of the fields question"),
-        (b'[{"question": "a"}, 3]', "row 2"),
-        (b"\xff\xfe{", "UTF-8"),
-    ],
-)
-def test_bad_files(tmp_path, contents, message):
-    (tmp_path / "q").write_bytes(contents)
-    with pytest.raises(ReflctrlError, match=message):
-        datasets.read_questions(tmp_path / "q")

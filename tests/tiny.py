@@ -134,6 +134,37 @@ def talker(seed=0):
     return built
 
 
+SOLVER_WORDS = (*WORDS, *DELIMITERS, "\\boxed{1}", "\\boxed{2}")
+
+
+def solver(seed=0):
+    """A model that thinks for a while, boxes 1 or 2 at random, and stops.
+
+    Each token's embedding has a feature for its part of the response, which picks what may follow.
+    """
+    built, (close, one, two, stop) = (
+        model(seed=seed),
+        solver_ids("</think>", *SOLVER_WORDS[-2:], "<|stop|>"),
+    )
+    embedding, head = built.model.embed_tokens.weight, built.lm_head.weight
+    embedding[:, :3] = torch.tensor([30.0, 0, 0])
+    embedding[close, :3] = torch.tensor([0, 30.0, 0])
+    embedding[[one, two], :3] = torch.tensor([0, 0, 30.0])
+    built.model.norm.weight[:] = 2
+    built.model.norm.weight[:3] = 1
+    head[:, :3] = -3
+    head[solver_ids(".\n\n", " wait", " so", "x"), 0] = 0.1
+    head[close] = head[one] = head[two] = 0
+    head[close, :3] = torch.tensor([0.03, -3, -3])
+    head[[one, two], :3] = torch.tensor([-3.0, 1, -3])
+    head[stop, 2] = 1
+    return built
+
+
+def solver_ids(*words):
+    return [tokenizer(words=SOLVER_WORDS).encode(w, add_special_tokens=False)[0] for w in words]
+
+
 def direction(seed=0):
     generator = torch.Generator().manual_seed(seed)
     return Direction(*torch.randn(2, LAYERS, HIDDEN, generator=generator))

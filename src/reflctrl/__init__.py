@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .calibration.fit import fit as fit
     from .errors import ReflctrlError as ReflctrlError
     from .evaluation.datasets import Trace as Trace
+    from .evaluation.grading import grade as grade
     from .reasoner import Reasoner as Reasoner
     from .reasoner import load as load
     from .reasoning.tags import Tags as Tags
@@ -25,6 +26,7 @@ _HOMES = {
     "Tags": "reasoning.tags",
     "Trace": "evaluation.datasets",
     "fit": "calibration.fit",
+    "grade": "evaluation.grading",
     "load": "reasoner",
     "steer": "steering.steer",
 }

@@ -4,7 +4,7 @@ import datetime
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import blake2b
@@ -16,9 +16,10 @@ from .engine.local import checkpoint
 from .engine.local.device import choose_device
 from .engine.local.engine import LocalEngine
 from .engine.local.setup import Settings, warm_up
-from .engine.protocol import Engine, Request
+from .engine.protocol import Engine, Request, Update
 from .errors import ReflctrlError
 from .options import (
+    DEFAULT_MAX_BATCH,
     DEFAULT_MAX_TOKENS,
     DEFAULT_MODEL,
     EngineName,
@@ -44,7 +45,7 @@ def load(
     tags: Tags | None = None,
     keywords: Iterable[str] | None = None,
     allow_other_model: bool = False,
-    max_batch: int = 64,
+    max_batch: int = DEFAULT_MAX_BATCH,
     cache_bytes: int | None = None,
     draft: bool = False,
 ) -> "Reasoner":
@@ -70,6 +71,12 @@ class Reasoner:
     def __init__(self, engine: Engine, direction: Direction | None, keywords: Keywords) -> None:
         self.engine, self.direction, self.keywords = engine, direction, keywords
         self.chat = engine.rule.chat
+
+    def use(self, direction: Direction, allow_other_model: bool = False) -> None:
+        """Steer with another direction, without loading the model again."""
+        direction.check(self.engine.identity, self.engine.shape, allow_other_model)
+        self.engine.use(direction.vectors)
+        self.direction = direction
 
     def generate(
         self,
@@ -152,12 +159,17 @@ class Reasoner:
             request = Request(
                 prompt, max_tokens, own_control, sampling, int.from_bytes(digest.digest())
             )
+            if self.direction and self.direction.probe:
+                request = replace(request, capture="closing-tag")
             self.engine.check(request)
             requests.append(request)
         return requests
 
     def run(
-        self, requests: Sequence[Request], partial: bool = False
+        self,
+        requests: Sequence[Request],
+        partial: bool = False,
+        on_update: Callable[[int, Update], None] = lambda index, update: None,
     ) -> Iterator[tuple[int, Response]]:
         """Yield each response as it finishes, and with `partial` also whenever it grows."""
         transcripts: dict[int, Transcript] = {}
@@ -165,6 +177,10 @@ class Reasoner:
             if index not in transcripts:
                 transcripts[index] = self.transcript(requests[index])
             transcripts[index].extend(update.tokens, update.finish_reason)
+            if self.direction and requests[index].capture == "closing-tag":
+                for outputs in update.activations.values():
+                    transcripts[index].confidence = self.direction.confidence(outputs)
+            on_update(index, update)
             if update.finish_reason:
                 yield index, transcripts.pop(index).response()
             elif partial:

@@ -1,8 +1,7 @@
 """Fitting a direction, in the same pass that generates or replays the traces."""
 
-import datetime
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from pathlib import Path
@@ -11,7 +10,8 @@ from ..engine.job import Job
 from ..engine.protocol import Request
 from ..errors import ReflctrlError
 from ..evaluation.datasets import Trace, builtin_questions, with_instruction
-from ..options import DEFAULT_MAX_TOKENS, ReadAt, require_choice, require_count
+from ..options import DEFAULT_MAX_TOKENS, PROMPT_DATE, ReadAt, require_choice, require_count
+from ..progress import OnProgress
 from ..reasoner import Reasoner
 from ..reasoning.phases import Phase
 from ..reasoning.transcript import thinking_of
@@ -20,9 +20,6 @@ from .reader import TraceReader
 from .sums import Progress
 
 MIN_STEPS = 10  # of each kind
-
-# For templates that write the date, so that a fit repeats, and resumes, on another day.
-PROMPT_DATE = datetime.date(2026, 1, 1)
 
 
 def fit(
@@ -35,7 +32,7 @@ def fit(
     max_tokens: int = DEFAULT_MAX_TOKENS,
     seed: int = 0,
     temperature: float | None = None,
-    on_progress: Callable[[int, int], None] = lambda finished, tokens: None,
+    on_progress: OnProgress = lambda finished, tokens: None,
 ) -> Direction:
     """Fit on `traces`, or on the model's own thinking about `questions` (else the built-in ones).
 
@@ -116,7 +113,7 @@ def _read_all(
     reasoner: Reasoner,
     requests: list[Request],
     store: Path | None,
-    on_progress: Callable[[int, int], None],
+    on_progress: OnProgress,
 ) -> Progress:
     progress = Progress.load(store) if store and store.exists() else Progress()
     if store:

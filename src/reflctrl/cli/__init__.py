@@ -5,8 +5,13 @@ import sys
 import typer
 
 from ..errors import ReflctrlError
+from .analyze import analyze
 from .ask import ask
+from .evaluate import evaluate
 from .fit import fit
+from .probe import probe
+from .report import report
+from .reproduce import reproduce
 
 app = typer.Typer(
     help="A dial for self-reflection in open reasoning models.",
@@ -17,6 +22,11 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(fit)
+app.command("eval")(evaluate)
+app.command()(report)
+app.command()(probe)
+app.command()(analyze)
+app.command()(reproduce)
 
 
 def main() -> None:

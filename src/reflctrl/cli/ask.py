@@ -1,15 +1,13 @@
 """`reflctrl ask`"""
 
 import json
-import re
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..errors import ReflctrlError
-from ..options import DEFAULT_MAX_TOKENS, DEFAULT_MODEL, DEFAULT_STRENGTH, Site, Where
+from ..options import DEFAULT_MAX_TOKENS, DEFAULT_MODEL, DEFAULT_STRENGTH, Site, Where, layer_range
 from . import shared
 
 
@@ -52,7 +50,7 @@ def ask(
     from . import display
 
     control = Control(strength, where, nowait=nowait, budget=budget)
-    control = control.overridden(layers=_layer_range(layers), sites=site)
+    control = control.overridden(layers=layer_range(layers), sites=site)
     controls = {"unsteered": Control(), "steered": control} if compare else {"steered": control}
     question = sys.stdin.read() if question == "-" else question
     reasoner = shared.load(
@@ -86,11 +84,3 @@ def ask(
         responses = [display.single(reasoner.stream(questions, **settings), reasoner.keywords)]
     if not responses[-1].thinking_tokens:
         print(f"warning: {model} answered without thinking", file=sys.stderr)
-
-
-def _layer_range(text: str | None) -> range | None:
-    if text is None:
-        return None
-    if not (ends := re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", text)):
-        raise ReflctrlError(f"--layers takes a layer or a range such as 6-29, not {text!r}")
-    return range(int(ends[1]), int(ends[2] or ends[1]) + 1)

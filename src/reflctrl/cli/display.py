@@ -1,4 +1,4 @@
-"""Showing responses in a terminal as they arrive."""
+"""Showing responses in a terminal as they arrive, and tables."""
 
 import re
 from collections.abc import Iterable
@@ -13,11 +13,13 @@ from rich.text import Text
 from ..reasoning.steps import Keywords, split_steps
 
 if TYPE_CHECKING:
+    from ..evaluation.report import tables
     from ..reasoning.transcript import Response
 
 Stream = Iterable[tuple[int, "Response"]]
 
 REFLECTION_MARK = " [reflection]"
+_UNBOUNDED = 200  # columns, for a file or a pipe
 # A model's text must not be able to send commands to the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -92,6 +94,21 @@ def side_by_side(stream: Stream, titles: list[str], keywords: Keywords) -> list[
     return [plain, steered]
 
 
+def table(contents: "tables.Table") -> None:
+    def plain(text: str, style: str = "") -> Text:
+        return Text(_CONTROL_CHARACTERS.sub("", text), style)
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = _UNBOUNDED
+    columns = (Column(plain(name), overflow="fold") for name in contents.header)
+    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in contents.rows:
+        grid.add_row(*map(plain, row))
+    console.print(plain(contents.title, "bold"), grid, sep="\n")
+    console.print(plain(contents.note + "\n", "dim"), width=100)
+
+
 def _paragraphs(response: "Response", keywords: Keywords, skip: int = 0) -> list[Text]:
     """The steps and then the answer's paragraphs, apart from the first `skip`."""
     steps = split_steps(response.thinking)
@@ -110,8 +127,9 @@ def _paragraphs(response: "Response", keywords: Keywords, skip: int = 0) -> list
 
 def _counts(response: "Response") -> Text:
     cut_off = "\nCut off at the token limit" if response.finish_reason == "length" else ""
+    sure = "" if response.confidence is None else f"\nConfidence {response.confidence:.2f}"
     return Text(
         f"{response.thinking_tokens} thinking tokens, {response.answer_tokens} answer tokens\n"
-        f"{response.steps} steps, {response.reflection_steps} with reflection{cut_off}",
+        f"{response.steps} steps, {response.reflection_steps} with reflection{sure}{cut_off}",
         style="bold",
     )

@@ -7,6 +7,7 @@ from typer import Option
 
 from ..errors import ReflctrlError
 from ..evaluation import datasets
+from ..evaluation.hub import NAMES
 from ..options import DEFAULT_MAX_TOKENS, DEFAULT_MODEL, ReadAt
 from ..reasoning.steps import DEFAULT_KEYWORDS
 from . import shared
@@ -17,12 +18,12 @@ _LOW_AGREEMENT = 0.5
 def fit(
     out: Annotated[Path, Option(help="The direction file to write.")],
     data: Annotated[
-        Path | None, Option(help="Questions, as JSON or JSON lines. [default: the built-in set]")
+        str | None, Option(help=f"Questions: a file, {NAMES}. [default: the built-in set]")
     ] = None,
     traces: Annotated[
         Path | None, Option(help="Questions with responses, to read instead of generating.")
     ] = None,
-    limit: Annotated[int | None, Option(min=1, help="Use a seeded sample of this many.")] = None,
+    limit: shared.Limit = None,
     read_at: Annotated[ReadAt, Option(help="The token that stands for a step.")] = "delimiter",
     keywords: shared.Keywords = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
@@ -50,7 +51,7 @@ def fit(
         questions = datasets.sample(questions, limit, seed)
 
     from ..calibration.fit import fit
-    from .progress import trace_progress
+    from .progress import show_progress
 
     reasoner = shared.load(
         model,
@@ -60,7 +61,7 @@ def fit(
         precision=precision,
         keywords=keywords or DEFAULT_KEYWORDS,
     )
-    with trace_progress(len(given or questions or ()), max_tokens) as on_progress:
+    with show_progress(len(given or questions or ()), max_tokens) as on_progress:
         record = fit(
             reasoner,
             questions,

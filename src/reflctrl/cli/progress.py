@@ -2,28 +2,30 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..progress import OnProgress
+
 _WINDOW = 30  # seconds: of the rate, and between lines where there is no terminal to redraw
 _TYPICAL_TOKENS = 1000
 
 
 def tokens_left(total: int, finished: int, tokens: int, max_tokens: int) -> float:
-    """A batch's traces all finish late, so their count alone says little. The mean length starts
-    from a typical one, and moves towards the tokens spent per finished trace."""
+    """A batch's responses all finish late, so their count alone says little. The mean length starts
+    from a typical one, and moves towards the tokens spent per finished one."""
     weight = min(total, 32)
     mean = (tokens + weight * _TYPICAL_TOKENS) / (finished + weight)
     return min((total - finished) * min(mean, max_tokens), total * max_tokens - tokens)
 
 
 @contextmanager
-def trace_progress(total: int, max_tokens: int) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to call with the traces finished and the tokens run."""
+def show_progress(total: int, max_tokens: int) -> Iterator[OnProgress]:
+    """Yields a function to call with the responses finished and the tokens run."""
     console = Console(stderr=True, highlight=False)
     logged = time.monotonic()
     recent = deque([(logged, 0)])
@@ -33,7 +35,7 @@ def trace_progress(total: int, max_tokens: int) -> Iterator[Callable[[int, int],
         nonlocal resumed, logged
         if not tokens:
             if resumed := finished:
-                console.print(f"Resuming after {finished} of {total} traces")
+                console.print(f"Resuming after {finished} of {total} responses")
             return
         now = time.monotonic()
         recent.append((now, tokens))
@@ -42,7 +44,7 @@ def trace_progress(total: int, max_tokens: int) -> Iterator[Callable[[int, int],
         rate = max(tokens - recent[0][1], 1) / max(now - recent[0][0], 1e-3)
         left = tokens_left(total - resumed, finished - resumed, tokens, max_tokens) / rate
         line = (
-            f"{finished}/{total} traces, {tokens:,} tokens at {rate:.0f} a second, "
+            f"{finished}/{total} responses, {tokens:,} tokens at {rate:.0f} a second, "
             f"about {timedelta(seconds=round(left))} left"
         )
         bar.update(task, completed=finished, description=line)

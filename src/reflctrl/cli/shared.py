@@ -28,6 +28,9 @@ Precision = Annotated[
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy. [default: the model's own]")]
 MaxTokens = Annotated[int, Option(min=1, help="The most tokens in a response.")]
+Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many.")]
+Seed = Annotated[int, Option(help="Decides the sample of questions, and the responses.")]
+MaxBatch = Annotated[int, Option(min=1, help="The most responses that are written at once.")]
 OwnTags = Annotated[
     tuple[str, str] | None,
     Option(metavar="OPEN CLOSE", help="The thinking tags, for a model whose tags are not known."),
@@ -40,6 +43,11 @@ Keywords = Annotated[
         help="Marks a reflection step, in place of the defaults. Repeatable.",
     ),
 ]
+
+
+def listed(text: str | None) -> list[str]:
+    """The items of an option that takes several, with commas between."""
+    return [item for part in (text or "").split(",") if (item := part.strip())]
 
 
 def load(model: str, tags: tuple[str, str] | None, **settings: Any) -> "Reasoner":

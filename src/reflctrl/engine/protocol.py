@@ -66,10 +66,14 @@ class Update:
 class Engine(Protocol):
     rule: Rule
     identity: Identity
+    shape: tuple[int, int]  # layers, hidden
     precision: str
     sampling: Sampling  # the model's own defaults
     stop_tokens: frozenset[int]
     max_batch: int
+
+    def use(self, vectors: Tensor) -> None:
+        """Steer with these `[site, layer, hidden]` from the next step on."""
 
     def check(self, request: Request) -> None:
         """Raise `ReflctrlError` if the request cannot be served."""

@@ -25,6 +25,7 @@ class Response:
     steps: int
     reflection_steps: int
     finish_reason: FinishReason | None  # None while it is still being written
+    confidence: float | None = None  # needs a probe, and the end of the thinking
 
 
 class Splitter:
@@ -81,6 +82,7 @@ class Transcript:
         self, chat: ChatFormat, phase: Phase, stop_tokens: Container[int], keywords: Keywords
     ) -> None:
         self.text = Splitter(chat.tags, phase)
+        self.confidence: float | None = None
         self._chat, self._stop_tokens, self._keywords = chat, stop_tokens, keywords
         self._count = self._thinking_count = 0
         self._finish_reason: FinishReason | None = None
@@ -113,6 +115,7 @@ class Transcript:
             steps=len(steps),
             reflection_steps=sum(map(self._keywords.is_reflection, steps)),
             finish_reason=self._finish_reason,
+            confidence=self.confidence,
         )
 
     def _decode(self, final: bool) -> None:

@@ -14,11 +14,20 @@ from torch import Tensor
 
 from ..errors import ReflctrlError, first_line
 from ..files import write_atomically
-from ..options import SITES
+from ..options import SITES, ReadAt
 from .identity import Identity
+from .sites import shape_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BUNDLED = Path(__file__).parents[1] / "directions"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A logistic regression from `Direction.cosines` to the chance that an answer is right."""
+
+    weights: tuple[float, ...]
+    bias: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +38,14 @@ class Direction:
         attn, mlp: float32 `[layers, hidden]`.
         model: The model it was fitted on. Without one, it is checked by shape alone.
         fit: How it was fitted, as JSON values.
+        probe: Gives responses their confidence.
     """
 
     attn: Tensor = field(repr=False)
     mlp: Tensor = field(repr=False)
     model: Identity | None = field(default=None, repr=False)
     fit: dict[str, Any] = field(default_factory=dict)
+    probe: Probe | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for site in SITES:
@@ -47,11 +58,35 @@ class Direction:
                 "attn and mlp must both be [layers, hidden], "
                 f"not {list(self.attn.shape)} and {list(self.mlp.shape)}"
             )
+        if self.probe and len(self.probe.weights) != len(SITES) * len(self.attn):
+            raise ReflctrlError("the probe must have a weight for each site of each layer")
+
+    @property
+    def read_at(self) -> ReadAt:
+        return self.fit.get("read_at", "delimiter")
+
+    @property
+    def vectors(self) -> Tensor:
+        """`[site, layer, hidden]`"""
+        return torch.stack([self.attn, self.mlp])
+
+    def cosines(self, outputs: Tensor) -> Tensor:
+        """Of each site's output, `[site, layer, hidden]`, with its direction, in one row."""
+        return torch.cosine_similarity(outputs, self.vectors, dim=-1).flatten()
+
+    def confidence(self, outputs: Tensor) -> float | None:
+        """From the sites' outputs at the tag that closes the thinking."""
+        if self.probe is None:
+            return None
+        logit = self.cosines(outputs) @ torch.tensor(self.probe.weights) + self.probe.bias
+        return float(logit.sigmoid())
 
     def save(self, path: str | Path) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "fit": json.dumps(self.fit)}
         if self.model:
             metadata["model"] = json.dumps(asdict(self.model))
+        if self.probe:
+            metadata["probe"] = json.dumps(asdict(self.probe))
         metadata["crc32"] = self._checksum(metadata)
         write_atomically(Path(path), save({"attn": self.attn, "mlp": self.mlp}, metadata))
 
@@ -67,10 +102,12 @@ class Direction:
                     raise ValueError(f"its format is version {version}; upgrade reflctrl")
                 attn, mlp = map(file.get_tensor, SITES)
             model = Identity(**json.loads(metadata["model"])) if "model" in metadata else None
-            direction = cls(attn, mlp, model, json.loads(metadata.get("fit", "{}")))
+            fields = json.loads(metadata.get("probe", "null"))
+            probe = fields and Probe(tuple(fields["weights"]), fields["bias"])
+            direction = cls(attn, mlp, model, json.loads(metadata.get("fit", "{}")), probe)
             if "crc32" in metadata and metadata["crc32"] != direction._checksum(metadata):
                 raise ValueError("it is damaged (its contents do not match their checksum)")
-        except (SafetensorError, OSError, ValueError, TypeError) as error:
+        except (SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
             raise ReflctrlError(
                 f"cannot read {path} as a direction file: {first_line(error)}"
             ) from error
@@ -85,23 +122,26 @@ class Direction:
 
     def vectors_for(self, model: Any, allow_other_model: bool = False) -> Tensor:
         """`[site, layer, hidden]`, once it is clear that the direction suits `model`."""
-        identity, config = Identity.of(model), model.config.get_text_config()
+        self.check(Identity.of(model), shape_of(model), allow_other_model)
+        return self.vectors
+
+    def check(
+        self, identity: Identity, shape: tuple[int, int], allow_other_model: bool = False
+    ) -> None:
         origin = f"was fitted on {self.model.name} and " if self.model else ""
-        shape = [config.num_hidden_layers, config.hidden_size]
-        if list(self.attn.shape) != shape:
+        if self.attn.shape != shape:
             raise ReflctrlError(
                 f"the direction {origin}has [layers, hidden] = {list(self.attn.shape)}, "
-                f"but {identity.name} has {shape}; fit one for it with `reflctrl fit`"
+                f"but {identity.name} has {list(shape)}; fit one for it with `reflctrl fit`"
             )
         if self.model and not allow_other_model and not self.model.matches(identity):
             raise ReflctrlError(
                 f"the direction {origin}the weights of {identity.name} differ; fit one with "
                 "`reflctrl fit`, or pass --allow-other-model (in Python, allow_other_model=True)"
             )
-        return torch.stack([self.attn, self.mlp])
 
     def _checksum(self, metadata: dict[str, str]) -> str:
-        text = metadata.get("model", "") + metadata.get("fit", "")
+        text = "".join(metadata.get(name, "") for name in ("model", "fit", "probe"))
         parts = self.attn.numpy().tobytes(), self.mlp.numpy().tobytes(), text.encode()
         return str(zlib.crc32(b"".join(parts)))
 

@@ -34,8 +34,14 @@ def _site_modules(layer: nn.Module) -> list[nn.Module]:
     return [modules[0] for modules in found]
 
 
+def shape_of(model: Any) -> tuple[int, int]:
+    """Its layers, and the size of what each adds."""
+    config = model.config.get_text_config()
+    return config.num_hidden_layers, config.hidden_size
+
+
 def decoder_layers(model: Any) -> nn.ModuleList:
-    depth = model.config.get_text_config().num_hidden_layers
+    depth, _ = shape_of(model)
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return module
@@ -54,12 +60,20 @@ class Sites:
             for layer in decoder_layers(model)
         ]
         self.depth = len(self._layers)
+        self._device = model.device
         self.vectors = (
-            None if vectors is None else vectors.to(model.device)
+            None if vectors is None else vectors.to(self._device)
         )  # [site, layer, hidden]
         self.gains: Tensor | None = None  # [rows, site, layer]
         self.rows_to_read: Tensor | None = None
         self._read: dict[tuple[int, int], Tensor] = {}
+
+    def use(self, vectors: Tensor) -> None:
+        """In place, because a captured graph holds their address."""
+        if self.vectors is None:
+            self.vectors = vectors.to(self._device, copy=True)
+        else:
+            self.vectors.copy_(vectors)
 
     @contextmanager
     def attached(self) -> Iterator[None]:

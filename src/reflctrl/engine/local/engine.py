@@ -13,6 +13,7 @@ from ...reasoning.chat import ChatFormat
 from ...steering.direction import missing_direction
 from ...steering.identity import Identity
 from ...steering.rule import Rule
+from ...steering.sites import shape_of
 from ..protocol import Request, Update
 from . import checkpoint
 from .batch import Batch
@@ -32,7 +33,7 @@ class LocalEngine:
     ) -> None:
         config = model.config.get_text_config()
         self.rule = Rule(chat, config.vocab_size)
-        self.identity = Identity.of(model)
+        self.identity, self.shape = Identity.of(model), shape_of(model)
         self.sampling = checkpoint.default_sampling(model)
         self.stop_tokens = checkpoint.stop_tokens(model, chat.tokenizer)
         self.precision = "int8" if settings.int8 else str(model.dtype).removeprefix("torch.")
@@ -42,6 +43,10 @@ class LocalEngine:
         self._scheduler = Scheduler(prepared.limits)
         self.max_batch = settings.max_batch
         self._lock = threading.RLock()
+
+    def use(self, vectors: Tensor) -> None:
+        with self._lock:
+            self._sites.use(vectors)
 
     def check(self, request: Request) -> None:
         given = len(request.prompt) + len(request.replay)

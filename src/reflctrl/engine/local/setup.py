@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ReflctrlError
-from ...options import require_count
+from ...options import DEFAULT_MAX_BATCH, require_count
 from ...steering.sites import Sites
 from .attention import CacheTypes, LayerCache, TorchCache
 from .blocks import BLOCK, blocks_for
@@ -31,7 +31,7 @@ Rough = Callable[[], AbstractContextManager[None]]  # switches to weights that o
 class Settings:
     device: torch.device
     int8: bool = False
-    max_batch: int = 64
+    max_batch: int = DEFAULT_MAX_BATCH
     cache_bytes: int | None = None  # by default, most of what the device has free
     draft: bool = False
 
