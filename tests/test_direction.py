@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from reflctrl import Direction, ReflctrlError
 from reflctrl.steering.control import default_layers
+from reflctrl.steering.direction import Probe
 from reflctrl.steering.identity import Identity
 
 
@@ -36,6 +37,12 @@ def test_a_version_1_file_opens():
     assert direction.mlp.tolist() == [[-1, -2, -3], [-4, -5, -6]]
     assert direction.model == Identity("example/model", {"embedding": [0.5, -0.25]})
     assert direction.fit == {"keywords": ["wait"], "traces": 2}
+
+
+def test_a_version_2_file_opens():
+    direction = Direction.load(Path(__file__).parent / "fixtures/direction-v2.safetensors")
+    assert direction.attn.tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert direction.probe == Probe((0.5, -1.0, 2.0, 0.25), -3.0)
 
 
 def test_bare_tensors_open(tmp_path):

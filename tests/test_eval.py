@@ -40,6 +40,7 @@ def test_every_kind_of_control(run, solver, submitted):
     rows, stored = summary("run"), results("run")
     assert code == 0 and set(rows) == {"unsteered", "strength:-0.96", *baselines.split(",")}
     assert all(name in out for name in rows) and len(submitted) == len(stored) == 7 * 24
+    assert {request.control for request in submitted} == {Arm.named(n).control for n in rows}
 
     texts = dict(RunFolder(Path("run")).traces())
     for name, row in rows.items():

@@ -1,6 +1,9 @@
 import csv
 import json
+import os
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -68,11 +71,27 @@ def test_text_stays_text(run, tmp_path):
     assert code == 0 and "[/b]" in out and "\x1b" not in out
     assert [tag for tag, _ in page.elements].count("script") == 2
     links = [a[name] for _, a in page.elements for name in ("src", "href", "onerror") if name in a]
-    assert links and all(link.startswith("data:image/svg+xml") for link in links)
+    assert links and all(link.startswith(("data:image/svg+xml", "#")) for link in links)
     assert page.traces[0]["questions"][0]["responses"]["unsteered"]["answer"] == HOSTILE
     for name, column in (("responses.csv", "given"), ("summary.csv", "data")):
         with (tmp_path / name).open(newline="") as file:
             assert {row[column] for row in csv.DictReader(file)} == {f"'{HOSTILE}"}
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_shows_the_traces_side_by_side(run, tmp_path):
+    store(tmp_path, {"unsteered": [9, 8], "strength:-1": [5, 4]}, text=f"Wait\n\n{HOSTILE}")
+    run(f"report {tmp_path}")
+    command = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking"]
+    command += ["--disable-component-update", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    page = subprocess.run(
+        [*command, tmp_path / "report.html"], capture_output=True, text=True
+    ).stdout
+    pair = page.partition('<div id="pair">')[2].partition("</div>")[0]
+    assert re.findall(r"<h3[^>]*>(.*?)</h3>", pair) == ["unsteered", "strength:-1"]
+    assert pair.count('<p class="step reflection">Wait</p>') == 2
+    assert "&lt;img src=x" in pair and "<img" not in pair
 
 
 @pytest.mark.parametrize(
@@ -101,7 +120,7 @@ def test_datasets_stay_apart_and_published_figures_stand_beside(run, tmp_path):
     out = run(f"report {tmp_path}")[1]
     rows = json.loads((tmp_path / "summary.json").read_text())
     assert [(row["data"], row["n"]) for row in rows] == [("gsm8k", 2)] * 2 + [("mine", 2)] * 2
-    assert out.count("QwQ-32B") == 1 and re.search(r"1,007 +1,162 +1,489 +2,257", out)
+    assert out.count("QwQ-32B") == 1 and re.search(r"1,006.7 +1,162.5 +1,488.6 +2,256.9", out)
 
 
 def test_a_damaged_folder_is_named(run, tmp_path):

@@ -24,8 +24,8 @@ def report(
     from . import display
 
     found = Report.of(folders, against)
+    out = out or (folders[0] if len(folders) == 1 else _MERGED)
+    found.write(out)  # first, since a pipe that is closed early ends the command
     for table in found.tables(brief=True):
         display.table(table)
-    out = out or (folders[0] if len(folders) == 1 else _MERGED)
-    found.write(out)
     print(f"Wrote {out / PAGE}", file=sys.stderr)

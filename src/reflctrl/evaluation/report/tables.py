@@ -93,16 +93,15 @@ def strengths(studies: list[tuple[Study, list[Summary]]], brief: bool) -> list[T
         published = any(study.data in paper.STEERING for study, _ in curves)
         columns = sorted({s for _, c in curves for s in c} | {*(paper.STRENGTHS * published)})
         rows = []
-        for study, curve in curves:
-            lines = {study.model: {s: _pair(summary) for s, summary in curve.items()}}
-            for model, figures in zip(
-                paper.MODELS, paper.STEERING.get(study.data, ()), strict=False
-            ):
-                cells = map("{:.1f}%\n{:,.0f}".format, *figures)
-                lines[f"{model}\n(published)"] = dict(zip(paper.STRENGTHS, cells, strict=True))
+        for data in dict.fromkeys(study.data for study, _ in curves):
+            own = [
+                (study.model, {strength: _pair(each) for strength, each in curve.items()})
+                for study, curve in curves
+                if study.data == data
+            ]
             rows += [
-                [study.data, model, *(line.get(s, "") for s in columns)]
-                for model, line in lines.items()
+                [data, model, *(line.get(strength, "") for strength in columns)]
+                for model, line in own + _published(data)
             ]
         if rows:
             note = "Accuracy above mean thinking tokens, with 95% intervals."
@@ -157,6 +156,14 @@ def _by_strength(summaries: list[Summary]) -> dict[float, Summary]:
     arms = [Arm.named(summary.control) for summary in summaries]
     curve = main_curve(arms)
     return {a.control.strength: s for a, s in zip(arms, summaries, strict=True) if a in curve}
+
+
+def _published(data: str) -> list[tuple[str, dict[float, str]]]:
+    lines = []
+    for model, figures in zip(paper.MODELS, paper.STEERING.get(data, ()), strict=False):
+        cells = map("{}%\n{:,}".format, *figures)
+        lines.append((f"{model}\n(published)", dict(zip(paper.STRENGTHS, cells, strict=True))))
+    return lines
 
 
 def _pair(summary: Summary) -> str:
