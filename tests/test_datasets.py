@@ -49,6 +49,7 @@ def test_every_format_gives_the_same_problems(tmp_path, suffix):
     [
         ("q.jsonl", json.dumps(CHOICE)),
         ("q.jsonl", json.dumps(CHOICE | {"answer": "(c)"})),
+        ("q.csv", "question,option_a,option_b,option_c,option_d,answer\nWhich?,1,3,8,16,C"),
         ("q.csv", "Which?,1,3,8,16,C\n"),
         ("q.csv", "Question,A,B,C,D,Answer\r\nWhich?,1,3,8,16,C\r\n,,,,,\r\n"),
         ("q.tsv", 'question\tchoices\tanswer\nWhich?\t["1", "3", "8", "16"]\t8\n'),
@@ -58,6 +59,20 @@ def test_multiple_choice(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     (problem,) = load_dataset(tmp_path / name).problems
     assert (problem.prompt, problem.gold) == (CHOICE_PROMPT, "C")
+
+
+@pytest.mark.parametrize(
+    ("rows", "letters"),
+    [
+        ([(["True", "False"], True), (["True", "False"], False)], "AB"),
+        ([([1, 2, 3, 4], 2), ([5, 6, 7, 8], 7)], "BC"),
+        ([(["O", "A", "B", "AB"], "A"), (["O", "A", "B", "AB"], "AB")], "BD"),
+        ([(["O", "A", "B", "AB"], "A"), (["1", "2", "3"], "C")], "AC"),
+    ],
+)
+def test_a_files_answers_are_all_read_one_way(tmp_path, rows, letters):
+    path = write(tmp_path / "q", [{"question": "?", "choices": c, "answer": a} for c, a in rows])
+    assert "".join(problem.gold for problem in load_dataset(path).problems) == letters
 
 
 def test_benchmarks_come_from_the_hub(tmp_path, monkeypatch):
@@ -143,6 +158,8 @@ def test_trace_files(tmp_path, text):
         ("q", b'[{"question": "a", "answer": 1}, 3]', "row 2"),
         ("q", b'{"question": "a", "answer": NaN}', "no single answer"),
         ("q", b'{"question": "a", "answer": ["1", "2"]}', "no single answer"),
+        ("q", b'{"question": "a", "answer": "", "solution": "Add."}', "no single answer"),
+        ("q", b'{"question": "a", "solution": "%s"}' % (b"Add. " * 50), "box it or put it after"),
         ("q", b"\xff\xfe{", "UTF-8"),
         ("q.csv", b"question,answer\na,3,000\n", "line 2 has more cells"),
         ("q.csv", b'question,answer\n"a,1\nb,2\n', "bad quoting"),

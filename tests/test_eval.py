@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 
 from reflctrl import grade
 from reflctrl.engine.local.engine import LocalEngine
@@ -139,6 +140,17 @@ def test_conflicting_settings_are_refused(run, solver, change, message):
     assert before == {file: file.read_bytes() for file in before}
 
 
+def test_a_fine_tune_is_another_model(run, solver):
+    tuned = tiny.solver()
+    tuned.model.layers[0].mlp.down_proj.weight += 0.01
+    tiny.save("tuned", tuned, tiny.tokenizer(words=tiny.SOLVER_WORDS))
+    run(f"{EVAL} {solver} --limit 2 --out base")
+    assert "weights is" in run(f"{EVAL} {solver} --limit 2 --model tuned --out base")[2]
+    run(f"{EVAL} {solver} --limit 2 --model tuned --out own")
+    out = run("report base own")[1]
+    assert "model on gsm8k" in out and "tuned on gsm8k" in out
+
+
 def test_two_runs_cannot_share_a_folder(run, solver):
     with RunFolder(Path("run")).locked():
         assert "another run is writing" in run(f"{EVAL} {solver} --limit 1 --out run")[2]
@@ -151,6 +163,7 @@ def test_two_runs_cannot_share_a_folder(run, solver):
         ("--baselines budget:1.5", "not a whole number"),
         ("--baselines short", "the baselines are nowait"),
         ("--layers 0-9", "no layer 4"),
+        ("--baselines nowait --layers 0-1", "need something to steer"),
         ("--sites head", "must be one of attn, mlp"),
         ("--shard 0/2", "from 1 to N"),
         ("--shard 3/3 --limit 2", "has no questions"),

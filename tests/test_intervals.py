@@ -61,6 +61,8 @@ def test_little_evidence_proves_nothing():
     same = np.ones(20)
     low, high = intervals.share_change(same, same, 1).interval
     assert low < -0.1 and high > 0.1
+    assert intervals.share_change(same, same, 10).interval == (low, high)
+    assert intervals.mean_change(np.zeros(2), np.ones(2)).verdict == "unclear"
     assert intervals.share_change(np.ones(2), np.zeros(2), 1).verdict == "unclear"
     assert intervals.share_change(np.ones(20), np.zeros(20), 1).verdict == "higher"
     assert intervals.mean_change(np.zeros(3), np.array([0, 0, 1.0])) == (-1, None)

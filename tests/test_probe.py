@@ -46,7 +46,7 @@ def test_the_probe_finds_a_signal_where_there_is_one(tmp_path):
                 folder.add(Key(question, "unsteered", 0), result, {}, reading)
     train_probe(tiny.direction(), tmp_path / "train", tmp_path / "test", tmp_path)
 
-    record = json.loads((tmp_path / "probe.json").read_text())
+    record = json.loads((tmp_path / "probe-scores.json").read_text())
     scores = record["scores"]
     assert record["test"] == {"data": "test", "right": 98, "wrong": 49, "left_out": 3}
     assert scores["direction"]["auroc"] > 0.93 and scores["direction"]["f1"] > 0.9
@@ -66,7 +66,7 @@ def test_a_saved_probe_gives_the_confidence_that_was_scored(run, solver):
     saved = "--model model --direction probe/probe.safetensors --max-tokens 40"
     run(f"eval --data gsm8k/test.jsonl {saved} --strengths 0 --out again")
     again = RunFolder(Path("again")).results()
-    scored = json.loads(Path("probe/probe.json").read_text())["predictions"]
+    scored = json.loads(Path("probe/probe-scores.json").read_text())["predictions"]
     confidences = [again[question, "unsteered", 0].confidence for question in scored["question"]]
     assert confidences == pytest.approx(1 / (1 + np.exp(-np.array(scored["direction"]))), abs=1e-3)
     assert 0 < json.loads(run(f"ask Q {saved} --budget 2 --json")[1])["confidence"] < 1
@@ -104,11 +104,16 @@ def test_reproduce(run, solver):
     assert "DeepSeek-R1-Distill-Llama-8B" in out
 
     fitted = Path("study/delimiter.safetensors").read_bytes()
+    run(f"eval --data gsm8k/test.jsonl {solver} --limit 9 --strengths 0 --out study/gsm8k")
     _, out, err = run(f"{command} --limit 40 --parts probe")
-    assert "Resuming after 4 of 80" in err and "left out probe" not in err
+    assert "left out probe" not in err
+    stored, read = (folder := RunFolder(Path("study/gsm8k"))).results(), folder.readings()
+    assert all(k in read for k, r in stored.items() if k.control == "unsteered" and not r.cut_off)
     assert fitted == Path("study/delimiter.safetensors").read_bytes()
     page = Path("study/report.html").read_text()
     assert all(f"Figure {n}." in page for n in "2345") and all(f"Table {n}." in page for n in "123")
 
     assert "the weights of other differ" in run(f"{command} --limit 2 --model other")[2]
+    Path("summary.json").write_text("mine")
+    assert "summary.json is not from reflctrl" in run(f"{command} --out .")[2]
     assert "a part must be one of" in run(f"{command} --parts all")[2]

@@ -123,6 +123,14 @@ def test_datasets_stay_apart_and_published_figures_stand_beside(run, tmp_path):
     assert out.count("QwQ-32B") == 1 and re.search(r"1,006.7 +1,162.5 +1,488.6 +2,256.9", out)
 
 
+def test_an_ablation_is_named_and_compared_on_shared_questions(run, tmp_path):
+    store(tmp_path, {"unsteered": [10, 10, 700], "strength:-1/site:mlp": [5, 5]})
+    run(f"report {tmp_path}")
+    assert "by strength, site:mlp: 2 questions" in Page(tmp_path).text
+    row = r"m, site:mlp<br>\\\(2 questions\) \| [^|]*<br>5 [^|]*\| [^|]*<br>10 "
+    assert re.search(row, (tmp_path / "tables.md").read_text())
+
+
 def test_a_damaged_folder_is_named(run, tmp_path):
     assert "holds no run" in run(f"report {tmp_path}")[2]
     results = store(tmp_path, {"unsteered": [3, 4]}) / "results.jsonl"

@@ -1,8 +1,12 @@
-"""The error that reflctrl raises for input it cannot use."""
+"""The errors that reflctrl raises for input it cannot use."""
 
 
 class ReflctrlError(ValueError):
     """Something the caller can put right. The message is one line that names the cause."""
+
+
+class TooLittleData(ReflctrlError):
+    """The responses hold too few examples of a kind to learn from."""
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..engine.job import Job
 from ..engine.protocol import Request
-from ..errors import ReflctrlError
+from ..errors import ReflctrlError, TooLittleData
 from ..evaluation.datasets import Trace, builtin_questions, with_instruction
 from ..options import DEFAULT_MAX_TOKENS, PROMPT_DATE, ReadAt, require_choice, require_count
 from ..progress import OnProgress
@@ -62,7 +62,7 @@ def fit(
     if min(other_steps, reflection_steps) < MIN_STEPS:
         if store:
             store.unlink()
-        raise ReflctrlError(
+        raise TooLittleData(
             f"too few steps to fit: {len(requests)} traces gave {reflection_steps} reflection "
             f"steps and {other_steps} others, and each kind needs {MIN_STEPS}. Use more or harder "
             "questions, a higher --max-tokens, or the model's own words for reflection (--keyword)"

@@ -11,10 +11,10 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ..errors import ReflctrlError
+from ..errors import TooLittleData
 from ..evaluation import intervals
 from ..evaluation.arms import UNSTEERED
-from ..evaluation.folder import PROBE_SCORES, Key
+from ..evaluation.folder import FORMAT_VERSION, PROBE_SCORES, Key
 from ..evaluation.study import Study, load_studies
 from ..files import write_atomically
 from ..steering.direction import Direction, Probe
@@ -57,6 +57,7 @@ def train_probe(direction: Direction, train: Path, test: Path, out: Path) -> Non
         scores[name] |= intervals.resampled(f1s, count).fields("f1")
 
     record = {
+        "format_version": FORMAT_VERSION,
         "model": unseen.model,
         "train": training.balance,
         "test": testing.balance,
@@ -99,7 +100,7 @@ def _examples(study: Study, least: int) -> _Examples:
     right, wrong = int(correct.sum()), int((~correct).sum())
     questions = np.unique([key.question for key in keys], return_inverse=True)[1]
     if min(len(set(questions[side])) for side in (correct, ~correct)) < least:
-        raise ReflctrlError(
+        raise TooLittleData(
             f"the probe needs {least} or more questions with right answers and with wrong ones, "
             f"but {study.data} gave {right} right, {wrong} wrong and {len(results) - len(keys)} "
             "that never ended their thinking; use more questions, or a higher --max-tokens"

@@ -1,11 +1,12 @@
 """The paper's whole study, as plans for one batch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import ReflctrlError
+from ..errors import TooLittleData
 from ..evaluation import paper
 from ..evaluation.arms import arms_of
 from ..evaluation.datasets import Dataset, load_dataset, read_questions, sample
@@ -53,19 +54,15 @@ class Reproduction:
         evaluate(reasoner, plans, progress)
 
         # These two need a model that reflects and sometimes errs. The rest stands without them.
-        failures = []
-        for part in self.parts:
-            try:
-                if part == "probe":
-                    train_probe(direction, self._folder(_TRAIN), self._folder(_TEST), self.out)
-                elif part == "position":
-                    other: ReadAt = (
-                        "first-token" if direction.read_at == "delimiter" else "delimiter"
-                    )
-                    reasoner.use(self._direction(reasoner, other, progress))
-                    evaluate(reasoner, [replace(self._plan(_TEST, _ABLATED), read=False)], progress)
-            except ReflctrlError as error:
-                failures.append(f"{part}: {error}")
+        failures: list[str] = []
+        if "probe" in self.parts:
+            with _noting(failures, "probe"):
+                train_probe(direction, self._folder(_TRAIN), self._folder(_TEST), self.out)
+        if "position" in self.parts:
+            other: ReadAt = "first-token" if direction.read_at == "delimiter" else "delimiter"
+            with _noting(failures, "position"):
+                reasoner.use(self._direction(reasoner, other, progress))
+                evaluate(reasoner, [replace(self._plan(_TEST, _ABLATED), read=False)], progress)
         return failures
 
     def _plans(self, part: Part, depth: int) -> list[Plan]:
@@ -129,3 +126,11 @@ class Reproduction:
                 temperature=self.temperature,
                 on_progress=on_progress,
             )
+
+
+@contextmanager
+def _noting(failures: list[str], part: Part) -> Iterator[None]:
+    try:
+        yield
+    except TooLittleData as error:
+        failures.append(f"{part}: {error}")

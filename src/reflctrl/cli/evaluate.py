@@ -43,10 +43,7 @@ def evaluate(
     max_batch: shared.MaxBatch = DEFAULT_MAX_BATCH,
     seed: shared.Seed = 0,
     temperature: shared.Temperature = None,
-    max_tokens: Annotated[
-        int | None,
-        Option(min=1, help="The most tokens in a response. [default: 8192; math500: 16384]"),
-    ] = None,
+    max_tokens: shared.DataMaxTokens = None,
     keywords: shared.Keywords = None,
     tags: shared.OwnTags = None,
 ) -> None:
@@ -59,6 +56,8 @@ def evaluate(
         strengths = str(DEFAULT_STRENGTH)
     names = [f"strength:{value}" for value in shared.listed(strengths)] + shared.listed(baselines)
     arms = arms_of(names, shared.listed(layers), shared.listed(sites))
+    if (layers or sites) and not any(arm.control.strength for arm in arms):
+        raise ReflctrlError("--layers and --sites need something to steer; add --strengths")
     RunFolder(out).check_ours()
     dataset = load_dataset(data)
     if not (problems := dataset.sample(limit, seed, _shard(shard))):

@@ -9,6 +9,7 @@ from typer import Option
 from ..errors import ReflctrlError
 from ..evaluation.datasets import load_dataset
 from ..evaluation.hub import NAMES
+from ..evaluation.paper import token_limit
 from ..options import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL
 from . import shared
 from .report import report
@@ -28,11 +29,14 @@ def probe(
     max_batch: shared.MaxBatch = DEFAULT_MAX_BATCH,
     seed: shared.Seed = 0,
     temperature: shared.Temperature = None,
-    max_tokens: shared.MaxTokens = DEFAULT_MAX_TOKENS,
+    max_tokens: shared.DataMaxTokens = None,
     keywords: shared.Keywords = None,
     tags: shared.OwnTags = None,
 ) -> None:
     """Train a probe that tells whether an answer is right. Run it again to resume."""
+    from ..evaluation.report import check_replaceable
+
+    check_replaceable(out)
     sets = {"train": load_dataset(train, "train"), "test": load_dataset(test)}
     problems = {name: data.sample(limit, seed) for name, data in sets.items()}
     if both := {p.id for p in problems["train"]} & {p.id for p in problems["test"]}:
@@ -56,10 +60,12 @@ def probe(
     from ..evaluation.run import Plan, evaluate
     from .progress import show_progress
 
-    plans = [
-        Plan(out / name, data, problems[name], [Arm()], 1, max_tokens, seed, temperature, read=True)
-        for name, data in sets.items()
-    ]
+    plans = []
+    for name, data in sets.items():
+        most = max_tokens or token_limit(data.name, DEFAULT_MAX_TOKENS)
+        plans.append(
+            Plan(out / name, data, problems[name], [Arm()], 1, most, seed, temperature, read=True)
+        )
     evaluate(reasoner, plans, show_progress)
     assert reasoner.direction  # or `evaluate` would have refused
     train_probe(reasoner.direction, out / "train", out / "test", out)

@@ -6,7 +6,6 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from ..errors import ReflctrlError
 from ..evaluation import paper
 from ..options import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, Part, require_choice
 from . import shared
@@ -49,13 +48,13 @@ def reproduce(
 ) -> None:
     """Run the paper's study on any model. Run it again to resume, or to add to the folder."""
     from ..evaluation.arms import Arm
+    from ..evaluation.report import check_replaceable
 
     chosen: Any = dict.fromkeys(shared.listed(parts) or [""])
     for part in chosen:
         require_choice("a part", part, Part)
     values = [Arm.named(f"strength:{text}").control.strength for text in shared.listed(strengths)]
-    if out.exists() and not out.is_dir():
-        raise ReflctrlError(f"--out must name a folder, not the file {out}")
+    check_replaceable(out)
 
     from ..calibration.reproduce import Reproduction
     from .progress import show_progress

@@ -28,6 +28,9 @@ Precision = Annotated[
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy. [default: the model's own]")]
 MaxTokens = Annotated[int, Option(min=1, help="The most tokens in a response.")]
+DataMaxTokens = Annotated[
+    int | None, Option(min=1, help="The most tokens in a response. [default: 8192; math500: 16384]")
+]
 Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many.")]
 Seed = Annotated[int, Option(help="Decides the sample of questions, and the responses.")]
 MaxBatch = Annotated[int, Option(min=1, help="The most responses that are written at once.")]

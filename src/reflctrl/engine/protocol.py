@@ -66,6 +66,7 @@ class Update:
 class Engine(Protocol):
     rule: Rule
     identity: Identity
+    fingerprint: str  # of the weights
     shape: tuple[int, int]  # layers, hidden
     precision: str
     sampling: Sampling  # the model's own defaults

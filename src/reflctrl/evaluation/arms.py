@@ -70,6 +70,11 @@ class Arm:
         }
         return next((name for name, applies in names.items() if applies), "unsteered")
 
+    @property
+    def variant(self) -> str:
+        """How its layers, sites and direction depart from the paper's."""
+        return self.name.partition("/")[2]
+
     def varied(
         self, layers: str | None = None, site: str | None = None, read_at: Any = None
     ) -> "Arm":
@@ -100,9 +105,14 @@ def main_curve(arms: list[Arm], where: Where = "step") -> list[Arm]:
     variants: dict[str, list[Arm]] = defaultdict(list)
     for arm in arms:
         if arm.control.strength and arm.control.where == where:
-            variants[arm.name.partition("/")[2]].append(arm)
+            variants[arm.variant].append(arm)
     steered = max((variants[name] for name in sorted(variants)), key=len, default=[])
     return sorted([arm for arm in arms if arm == Arm()] + steered, key=lambda a: a.control.strength)
+
+
+def variant_of(arms: list[Arm]) -> str:
+    """To follow a title, so that an ablation is not taken for the paper's method."""
+    return "".join(f", {variant}" for variant in sorted({arm.variant for arm in arms}) if variant)
 
 
 def _number(text: str, kind: type, name: str) -> Any:

@@ -1,18 +1,16 @@
 """Questions, their answers and reasoning traces, from a benchmark or a file."""
 
-import json
 import random
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
-from string import ascii_lowercase, ascii_uppercase
+from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from ..errors import ReflctrlError
 from ..files import digest
 from .answers import gold_in
+from .choices import Keyed, choices_of, right_letters
 from .hub import NAMES, Split, benchmark_file, benchmark_name
 from .tables import Row, read_rows
 
@@ -23,7 +21,9 @@ _CHOICE_INSTRUCTION = INSTRUCTION.replace("answer", "answer (only the letter)")
 
 _QUESTION_FIELDS = ("question", "problem", "prompt")
 _GOLD_FIELDS = ("gold", "ground_truth", "final_answer", "answer", "target", "solution")
-_RESPONSE_FIELDS = ("thinking", "reasoning", "response", "full_response", "model_answer")
+_THINKING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+_RESPONSE_FIELDS = (*_THINKING_FIELDS, "response", "full_response", "model_answer")
+_LONGEST_GOLD = 200
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,16 @@ def builtin_questions() -> list[str]:
 def load_dataset(data: str | Path, split: Split = "test", folder: Path | None = None) -> Dataset:
     """`data` is a benchmark's name or a file. `folder` holds benchmarks, in place of the hub."""
     name, path = _locate(data, split, folder)
+    rows = read_rows(path)
+    texts = list(map(_question, rows))
+    questions = [Keyed(row, choices_of(row), _answer(row)) for row in rows]
+    letters = iter(right_letters([question for question in questions if question.choices]))
     problems, repeats = [], Counter[str]()
-    for number, row in enumerate(read_rows(path), 1):
-        choices = _choices(row)
-        prompt = f"{_question(row)}\n{_CHOICE_INSTRUCTION if choices else INSTRUCTION}"
-        identifier = digest([prompt, repeats[prompt]])
+    for number, (row, choices, answer) in enumerate(questions, 1):
+        prompt = f"{texts[number - 1]}\n{_CHOICE_INSTRUCTION if choices else INSTRUCTION}"
+        gold = next(letters) if choices else _gold(row, answer)
+        problems.append(Problem(digest([prompt, repeats[prompt]]), number, prompt, gold, choices))
         repeats[prompt] += 1
-        problems.append(Problem(identifier, number, prompt, _gold(row, choices), choices))
     return Dataset(name, problems)
 
 
@@ -122,42 +125,24 @@ def _locate(data: str | Path, split: Split, folder: Path | None) -> tuple[str, P
 
 
 def _question(row: Row) -> str:
-    lettered = map("{}. {}".format, ascii_uppercase, _choices(row))
+    lettered = map("{}. {}".format, ascii_uppercase, choices_of(row))
     return "\n".join([row.text(_QUESTION_FIELDS), *lettered])
 
 
-def _choices(row: Row) -> tuple[str, ...]:
-    """From a list, or from the columns A, B and so on."""
-    choices: Any = row.first(("choices", "options"))
-    if choices is None:
-        cells = (row.first((letter,)) for letter in ascii_lowercase)
-        choices = list(takewhile(lambda cell: cell is not None, cells))
-    if isinstance(choices, str):
-        with suppress(ValueError):
-            choices = json.loads(choices)
-    if not isinstance(choices, list) or len(choices) > len(ascii_uppercase):
-        raise ReflctrlError(f"{row.place}: the choices must be a JSON list of at most 26")
-    return tuple(map(str, choices)) if len(choices) > 1 else ()
-
-
-def _gold(row: Row, choices: tuple[str, ...]) -> str:
-    value = row.first(_GOLD_FIELDS)
-    if value is None or isinstance(value, list | dict) or not (gold := gold_in(value)):
+def _answer(row: Row) -> Any:
+    """A blank answer is a fault in the row, and no reason to read the working instead."""
+    answer = row.first(tuple(name for name in _GOLD_FIELDS if name in row.fields)[:1])
+    if answer is None or isinstance(answer, list | dict):
         raise ReflctrlError(
-            f"{row.place} has no single answer in any of the fields {', '.join(_GOLD_FIELDS)}"
+            f"{row.place} has no single answer in a field named one of {', '.join(_GOLD_FIELDS)}"
         )
-    if not choices:
-        return gold
-    letters = list(ascii_uppercase[: len(choices)])
-    if isinstance(value, int) and 0 <= value < len(choices):  # as on the hub
-        return letters[value]
-    if (letter := gold.strip("().").upper()) in letters:
-        return letter
-    # A digit in a table could as well be a choice's number as its text.
-    is_number = gold.isdecimal() and int(gold) <= len(choices)
-    if choices.count(gold) == 1 and not is_number:
-        return letters[choices.index(gold)]
-    raise ReflctrlError(
-        f"{row.place}: the answer {gold[:40]!r} does not single out a choice; give its letter, "
-        f"A to {letters[-1]}"
-    )
+    return answer
+
+
+def _gold(row: Row, answer: Any) -> str:
+    if not 0 < len(gold := gold_in(answer)) <= _LONGEST_GOLD:
+        raise ReflctrlError(
+            f"{row.place}: a final answer has 1 to {_LONGEST_GOLD} characters; in a worked "
+            "solution, box it or put it after ####"
+        )
+    return gold

@@ -5,6 +5,7 @@ needs the main thread, while a process can be ended from anywhere.
 """
 
 import atexit
+import cmath
 import faulthandler
 import json
 import os
@@ -59,8 +60,14 @@ def _serve() -> None:
     from math_verify import parse, verify
 
     def compare(gold: str, answer: str) -> bool:
-        parsed = (parse(text, parsing_timeout=None) for text in (gold, answer))
-        return verify(*parsed, timeout_seconds=None)
+        parsed = [parse(text, parsing_timeout=None) for text in (gold, answer)]
+        if not verify(*parsed, timeout_seconds=None):
+            return False
+        # It rounds to six places, which makes all tiny numbers equal.
+        with suppress(TypeError, ValueError, ArithmeticError):
+            a, b = (complex(each[0]) for each in parsed)
+            return max(abs(a), abs(b)) > 1e-3 or cmath.isclose(a, b, rel_tol=1e-3)
+        return True
 
     with open(os.devnull, "w") as nowhere, suppress(BrokenPipeError):  # noqa: PTH123
         replies, sys.stdout, sys.stderr = sys.stdout, nowhere, nowhere

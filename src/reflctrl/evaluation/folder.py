@@ -1,4 +1,4 @@
-"""A run folder: what was asked, and each response as it finishes. docs/runs.md has the format."""
+"""A run folder: what was asked, and each response as it finishes. See docs/evaluation.md."""
 
 import json
 from base64 import b64decode, b64encode
@@ -15,7 +15,7 @@ from ..errors import ReflctrlError, first_line
 from ..files import write_atomically, writing
 
 FORMAT_VERSION = 1
-MANIFEST, PROBE_SCORES = "run.json", "probe.json"
+MANIFEST, PROBE_SCORES = "run.json", "probe-scores.json"
 _RESULTS, _TRACES, _READINGS = "results.jsonl", "traces.jsonl", "readings.jsonl"
 _TYPES = {"cosines": "<f4", "state": "<f2"}  # of a reading's parts
 
@@ -83,10 +83,8 @@ class RunFolder:
     def manifest(self) -> Manifest | None:
         if not (file := self.path / MANIFEST).exists():
             return None
+        fields = read_versioned(file)
         with _reading(file):
-            fields = json.loads(file.read_bytes())
-            if (version := fields.pop("format_version")) > FORMAT_VERSION:
-                raise ValueError(f"its format is version {version}; upgrade reflctrl")
             return Manifest(**fields)
 
     def results(self) -> dict[Key, Result]:
@@ -94,7 +92,7 @@ class RunFolder:
             return {key: Result(**fields) for key, fields in self._lines(_RESULTS)}
 
     def traces(self) -> Iterator[tuple[Key, dict[str, str]]]:
-        """If a key comes twice, the first was interrupted before its result was stored."""
+        """If a key comes twice, the last is the one that has a result."""
         with _reading(self.path / _TRACES):
             yield from self._lines(_TRACES)
 
@@ -163,6 +161,14 @@ class RunFolder:
                         except ValueError as error:
                             raise ValueError(f"line {number} is damaged; delete it") from error
                         yield Key(*map(fields.pop, Key._fields)), fields
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise ValueError(f"its format is version {version}; upgrade reflctrl")
+        return fields
 
 
 @contextmanager

@@ -11,13 +11,22 @@ from ..reasoning.tags import FAMILIES
 from .answers import Answer, final_answer, gold_in
 from .equivalence import equivalent
 
-_STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox)\b|[{}*$\\]")
-_WORDS = re.compile(r"[^\W\d_](?:[^\W\d_][^=+*/^_]*)?")  # one letter, or a start of two
-_LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])(?:[.):] .*|\)?)", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+|(?<=\d))(?:e[-+]?\d{1,3})?")
-_DECORATION = re.compile(r"\\[$!, ]|\$")
-_PROSE_NOISE = re.compile(r"\\[$!]|[€£]|\{(,)\}")
-_MATHS = re.compile(r"[\d$\\]")
+_STYLED = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
+_SPACING = re.compile(r"\\[,; ]|\\q?quad|~")
+_DECORATION = re.compile(r"\\[$!()\[\]]|\*\*|[$€£¥°]|\{(,)\}")
+
+# These match text from `_plain`.
+_CHOICE = re.compile(r"(?:(?:answer|option|choice)[: ])?(?:\(([a-z])\).*|([a-z])(?:[.):].*)?)")
+_WORDS = re.compile(r"[^\W\d]{2}|(?![-+.]?\d)(?=.*[^\W\d]{3})[^\\=+*/^_{}]*")
+_NUMBER = re.compile(
+    r"(?P<digits>[-+]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+|(?<=\d)))"
+    r"(?:(?:e|\\times 10\^|\\cdot 10\^)\{?(?P<power>[-+]?\d{1,3})\}?)?"
+    r"(?::00(?: ?[ap]\.?m)?|(?P<unit>(?: (?:[^\W\d]{3,}|[kcm][gml]|ft|in|lb|oz|hr))*))"
+)
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SEVERAL_QUANTITIES = re.compile(r"\d [^\W\d]{2,}[ ,][^=]*\d")
+# Dates, ranges, times and numerals in a base, which as maths would be sums and ratios.
+_LITERAL = re.compile(r"(\d+(?:-\d+)+|\d+/\d+/\d+|\d+:\d\d|\d+(?=_))(?: ?([ap])\.?m|_\{?(\d+)\}?)?")
 
 
 class Mark(NamedTuple):
@@ -40,11 +49,20 @@ def mark(text: str, gold: str, choices: Sequence[str] = (), cut_off: bool = Fals
     answer = final_answer(text)
     if answer is None or (cut_off and not answer.boxed):  # where it broke off is no conclusion
         return Mark(None, False)
-    if _WORDS.fullmatch(_plain(gold).strip("()")) and not re.search(r"\\(?!text|mbox)", gold):
-        return Mark(answer.text, _says(answer, gold, choices))
-    if not answer.boxed and not _MATHS.search(answer.text):
+    given, right = _plain(answer.text), _plain(gold)
+    if not answer.boxed and given != right:
+        given = given.rpartition(" is ")[2]
+    if letter := re.fullmatch(r"\(?([a-z])\)?", right):
+        correct = _choice(given, choices) == letter[1]
+    elif given == right or _WORDS.fullmatch(right):  # as maths, `no` would equal `on`
+        correct = given == right
+    elif literal := _LITERAL.fullmatch(right):
+        correct = _same_literal(given, literal)
+    elif answer.boxed or re.search(r"[\d$\\]", answer.text):
+        correct = _same_value(answer, gold)
+    else:
         return Mark(None, False)
-    return Mark(answer.text, _equals(answer, gold))
+    return Mark(answer.text, correct)
 
 
 def _after_thinking(response: str) -> str:
@@ -55,36 +73,47 @@ def _after_thinking(response: str) -> str:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_STYLE.sub("", text).casefold().split()).strip(" .!\"'")
+    """Without what changes only its look. Spaces remain between words and numbers alone."""
+    for _ in range(2):  # one style may hold another
+        text = _STYLED.sub(r" \1 ", text)
+    text = " ".join(_DECORATION.sub(r"\1", _SPACING.sub(" ", text)).casefold().split())
+    text = re.sub(r"(\\times|\\cdot)(?=\d)", r"\1 ", text)
+    return re.sub(r"(?<! is) (?=\W)|(?<=\W) (?!is )", "", text).strip("\"'").rstrip(".!")
 
 
-def _says(answer: Answer, gold: str, choices: Sequence[str]) -> bool:
-    """Compared as text, since as maths `no` would be the same product as `on`."""
-    given, gold = _plain(answer.text), _plain(gold)
-    if not answer.boxed and given != gold:
-        given = given.rpartition(" is ")[2]
-    if not (right := _LETTER.fullmatch(gold)):
-        return given == gold
-    if letter := _LETTER.fullmatch(given):
-        return letter[1] == right[1]
+def _choice(given: str, choices: Sequence[str]) -> str | None:
+    if found := _CHOICE.fullmatch(given):
+        return found[1] or found[2]
     named = [a for a, text in zip(ascii_uppercase, choices, strict=False) if _plain(text) == given]
-    return named == [right[1].upper()]
+    return named[0].lower() if len(named) == 1 else None
 
 
-def _equals(answer: Answer, gold: str) -> bool:
-    given, right = _number(answer.text), _number(gold)
-    if answer.text == gold:
-        return True
-    # Most answers end here, without the cost of symbolic maths, which forgives rounding.
-    if given is not None and right is not None and (given == right or abs(given - right) > 1e-5):
-        return given == right
-    gold = gold.strip("$") if right is None else f"{right:f}"
-    text = answer.text if given is None else f"{given:f}"
-    # In prose, math-verify overlooks a number that follows a currency sign or holds a LaTeX comma.
-    text = f"\\boxed{{{text}}}" if answer.boxed else _PROSE_NOISE.sub(r"\1", text)
+def _same_literal(given: str, right: re.Match[str]) -> bool:
+    """A base, or the half of the day, may be left unsaid."""
+    found = [*_LITERAL.finditer(given)]
+    if not found:
+        return given == right[1]
+    pairs = zip(found[-1].groups(), right.groups(), strict=True)
+    return all(a.lstrip("0") == b.lstrip("0") for a, b in pairs if a and b)
+
+
+def _same_value(answer: Answer, gold: str) -> bool:
+    given, right = _values(answer.text), _values(gold)
+    if given and right:  # as most are, which spares them the cost of symbolic maths
+        return any(abs(a - b) <= abs(b).min(1).scaleb(-6) for a in given for b in right)
+    if right and answer.boxed and _SEVERAL_QUANTITIES.search(_plain(answer.text)):
+        return False  # math-verify would take 2 hours 30 minutes for 2
+    gold = f"{right[0]:f}" if right else gold.strip("$")
+    if answer.boxed or given:
+        text = f"\\boxed{{{f'{given[0]:f}' if given else answer.text}}}"
+    else:  # it overlooks a number in prose that follows a currency sign or holds a LaTeX comma
+        text = re.sub(r"\\[$!]|[€£¥]|\{(,)\}", r"\1", answer.text)
     return equivalent(f"\\boxed{{{gold}}}", text)
 
 
-def _number(text: str) -> Decimal | None:
-    text = _DECORATION.sub("", text).replace("{,}", ",").strip()
-    return Decimal(text.replace(",", "")) if len(text) < 200 and _NUMBER.fullmatch(text) else None
+def _values(text: str) -> list[Decimal]:
+    """What a number with its unit stands for. The question may have asked for millions or not."""
+    if len(text) > 200 or not (found := _NUMBER.fullmatch(_plain(text))):
+        return []
+    value = Decimal(f"{found['digits'].replace(',', '')}e{found['power'] or 0}")
+    return [value, *(value * n for word, n in _SCALES.items() if word in (found["unit"] or ""))]

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import ndtr, stdtrit
 
 RESAMPLES = 2000
+_LEAST_TO_COMPARE = 6  # questions; fewer all move one way by chance more than 5% of the time
 _LEAST_TO_RESAMPLE = 10  # questions; resamples of fewer cannot reach far enough
 
 
@@ -51,9 +52,8 @@ def mean(values: np.ndarray) -> Estimate:
 
 def share(values: np.ndarray, responses: int) -> Estimate:
     """Wilson's interval, for as many independent responses as would vary this much."""
-    p, questions = float(values.mean()), len(values)
-    inflation = p * (1 - p) / values.var() if values.var() > 1e-12 else 1
-    n, z = min(questions * float(inflation), responses), 1.959964
+    p, z = float(values.mean()), 1.959964
+    n = len(values) * _worth(values, responses / len(values))
     centre, scale = p + z * z / (2 * n), 1 + z * z / n
     margin = z * math.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
     return Estimate(p, (max((centre - margin) / scale, 0), min((centre + margin) / scale, 1)))
@@ -65,7 +65,8 @@ def share_change(values: np.ndarray, reference: np.ndarray, samples: float) -> E
     Without those, a few questions that all agree would seem to prove that nothing changed.
     """
     differences = values - reference
-    padded = np.append(differences, [1 / samples, -1 / samples])
+    flip = 1 / min(_worth(side, samples) for side in (values, reference))
+    padded = np.append(differences, [flip, -flip])
     low, high = (float(padded.mean() + sign * _margin(padded)) for sign in (-1, 1))
     return Estimate(float(differences.mean()), (max(low, -1), min(high, 1)))
 
@@ -93,6 +94,7 @@ def part_of(part: np.ndarray, whole: np.ndarray) -> Estimate:
 def mean_change(values: np.ndarray, reference: np.ndarray) -> Estimate:
     """As a fraction of the reference."""
     value, interval = ratio(values, reference)
+    interval = interval if len(values) >= _LEAST_TO_COMPARE else None
     return Estimate(
         None if value is None else value - 1, interval and (interval[0] - 1, interval[1] - 1)
     )
@@ -126,6 +128,12 @@ def medians(samples: Sequence[Sequence[int]], draws: np.ndarray) -> np.ndarray:
     reached = draws[:, owners[order]].cumsum(1, dtype=np.int32)
     half = reached[:, -1:] / 2
     return (values[order[(reached < half).sum(1)]] + values[order[(reached <= half).sum(1)]]) / 2
+
+
+def _worth(shares: np.ndarray, samples: float) -> float:
+    """The independent responses that a question's samples amount to. One, if they always agree."""
+    p, variance = float(shares.mean()), float(shares.var())
+    return min(p * (1 - p) / variance, samples) if variance > 1e-12 else 1
 
 
 def _t(count: int) -> float:

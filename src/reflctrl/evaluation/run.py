@@ -58,8 +58,8 @@ def evaluate(reasoner: Reasoner, plans: Sequence[Plan], progress: Progress = no_
             stack.enter_context(folder.locked())
         for path, manifest in _manifests(reasoner, plans, folders).items():
             folders[path].save(manifest)
-        done = {(path, key) for path, folder in folders.items() for key in folder.results()}
-        todo = [task for place, task in tasks.items() if place not in done]
+        stored = {path: (folder.results(), folder.readings()) for path, folder in folders.items()}
+        todo = [task for task in tasks.values() if not _is_done(task, *stored[task.folder])]
         finished, tokens = len(tasks) - len(todo), 0
         report = stack.enter_context(progress(len(tasks), max(p.max_tokens for p in plans)))
         report(finished, tokens)
@@ -81,6 +81,14 @@ def evaluate(reasoner: Reasoner, plans: Sequence[Plan], progress: Progress = no_
             texts = {"prompt": prompt, "thinking": response.thinking, "answer": response.answer}
             result = _result(reasoner, problem, response)
             folders[folder_path].add(key, result, texts, readings.pop(index, None))
+
+
+def _is_done(task: _Task, results: dict[Key, Result], readings: dict[Key, Reading]) -> bool:
+    """A response that ended its thinking is run again if its reading is needed and missing."""
+    result = results.get(task.key)
+    if result and task.read and 0 < result.thinking_tokens < result.total_tokens:
+        return task.key in readings
+    return result is not None
 
 
 def _with_direction(reasoner: Reasoner, plan: Plan) -> Plan:
@@ -157,7 +165,7 @@ def _settings(reasoner: Reasoner, plan: Plan) -> dict[str, Any]:
     settings = {
         "model": Path(name).resolve().name if Path(name).is_dir() else name,
         "precision": engine.precision,
-        "weights": digest(engine.identity.samples),
+        "weights": engine.fingerprint,
         "layers": engine.shape[0],
         "template": digest([list(example.prompt), asdict(reasoner.chat.tags)]),
         **asdict(example.sampling),

@@ -80,7 +80,6 @@ def _merge(manifests: dict[Path, Manifest]) -> Study:
 
 def _order(name: str) -> tuple[object, ...]:
     """The unsteered model, the paper's method and its variants, then the baselines."""
-    control = Arm.named(name).control
-    variant = name.partition("/")[2]
-    kind = name != UNSTEERED, not control.strength, control.where != "step", variant
+    control = (arm := Arm.named(name)).control
+    kind = name != UNSTEERED, not control.strength, control.where != "step", arm.variant
     return *kind, control.strength, control.budget or 0, name

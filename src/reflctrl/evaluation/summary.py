@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import intervals
-from .arms import UNSTEERED
+from .arms import UNSTEERED, Arm
 from .folder import Result
 from .intervals import Estimate
 from .study import Study
@@ -61,7 +61,7 @@ def summarise(study: Study, reference: str = UNSTEERED) -> list[Summary]:
                 control,
                 sum(map(len, samples)),
                 len(samples),
-                levels(samples) | _medians(samples),
+                _levels(samples) | _medians(samples),
                 reference,
                 len(shared),
                 _changes(*pair) if shared else {},
@@ -70,7 +70,13 @@ def summarise(study: Study, reference: str = UNSTEERED) -> list[Summary]:
     return summaries
 
 
-def levels(samples: Samples) -> dict[str, Estimate]:
+def on_shared_questions(study: Study, arms: list[Arm]) -> dict[Arm, dict[str, Estimate]]:
+    """Each arm's levels on the questions that all have answered, if there are any."""
+    questions = study.shared_questions(arm.name for arm in arms)
+    return {a: _levels([study.results[a.name][q] for q in questions]) for a in arms if questions}
+
+
+def _levels(samples: Samples) -> dict[str, Estimate]:
     responses = sum(map(len, samples))
     reflecting = _means(samples, lambda result: result.reflection_share * result.thinking_tokens)
     thinking = _means(samples, _MEANS["thinking_tokens"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..files import digest
 from .sites import decoder_layers
 
 # Above what rounding to bfloat16 changes (0.2%), and below what training does.
@@ -37,3 +38,9 @@ class Identity:
             return self.name == other.name
         pairs = [(torch.tensor(self.samples[k]), torch.tensor(other.samples[k])) for k in shared]
         return all(a.shape == b.shape and a.dist(b) <= _TOLERANCE * a.norm() for a, b in pairs)
+
+
+def fingerprint(model: Any) -> str:
+    """Stricter than an `Identity`: it differs if training has touched any one matrix."""
+    ends = (weight.detach().flatten()[-16:].float() for weight in model.parameters())
+    return digest([end.tolist() for end in ends])

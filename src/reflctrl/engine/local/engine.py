@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import ReflctrlError
 from ...reasoning.chat import ChatFormat
 from ...steering.direction import missing_direction
-from ...steering.identity import Identity
+from ...steering.identity import Identity, fingerprint
 from ...steering.rule import Rule
 from ...steering.sites import shape_of
 from ..protocol import Request, Update
@@ -34,6 +34,7 @@ class LocalEngine:
         config = model.config.get_text_config()
         self.rule = Rule(chat, config.vocab_size)
         self.identity, self.shape = Identity.of(model), shape_of(model)
+        self.fingerprint = fingerprint(model)
         self.sampling = checkpoint.default_sampling(model)
         self.stop_tokens = checkpoint.stop_tokens(model, chat.tokenizer)
         self.precision = "int8" if settings.int8 else str(model.dtype).removeprefix("torch.")

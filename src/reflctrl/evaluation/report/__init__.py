@@ -1,20 +1,22 @@
 """Run folders as tables, figures and a page."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import ReflctrlError, first_line
+from ...errors import ReflctrlError
 from ...files import write_atomically, writing
 from ..arms import Arm
-from ..folder import PROBE_SCORES
+from ..folder import PROBE_SCORES, read_versioned
 from ..study import Study, load_studies
 from ..summary import Summary, summarise
 from . import spreadsheets, tables
 from .tables import Table
 
-PAGE = "report.html"
+PAGE, _SUMMARY = "report.html", "summary.json"
+_FILES = _SUMMARY, "summary.csv", "responses.csv", "tables.md", PAGE
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Report:
             raise ReflctrlError(f"these runs have no results for {reference} to compare with")
         probes = sorted({file for path in paths for file in path.rglob(PROBE_SCORES)})
         return cls(
-            [(study, summarise(study, reference)) for study in studies], list(map(_read, probes))
+            [(study, summarise(study, reference)) for study in studies],
+            list(map(read_versioned, probes)),
         )
 
     def tables(self, brief: bool = False) -> list[Table]:
@@ -48,25 +51,32 @@ class Report:
         ]
         studies = [study for study, _ in self.studies]
         sections = [(tables.controls(*each, False), figures.draw(each[0])) for each in self.studies]
-        files = {
-            "summary.json": json.dumps(rows, indent=1),
-            "summary.csv": spreadsheets.summary(rows),
-            "responses.csv": spreadsheets.responses(studies),
-            "tables.md": "\n".join(table.markdown() for table in self.tables()),
-            **{f"figures/{f.file}": f.svg for _, drawn in sections for f in drawn},
-            PAGE: page.render(sections, self._paper(brief=False), studies),
-        }
+        texts = (
+            json.dumps(rows, indent=1),
+            spreadsheets.summary(rows),
+            spreadsheets.responses(studies),
+            "\n".join(table.markdown() for table in self.tables()),
+            page.render(sections, self._paper(brief=False), studies),
+        )
+        files = dict(zip(_FILES, texts, strict=True))
+        files |= {f"figures/{each.file}": each.svg for _, drawn in sections for each in drawn}
+        check_replaceable(out)
         for name, text in files.items():
             with writing(out):
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(out / name, text.encode(errors="replace"))
 
     def _paper(self, brief: bool) -> list[Table]:
-        return [*map(tables.probe, self.probes), *tables.strengths(self.studies, brief)]
+        studies = [study for study, _ in self.studies]
+        return [*map(tables.probe, self.probes), *tables.strengths(studies, brief)]
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ReflctrlError(f"cannot read {path}: {first_line(error)}") from error
+def check_replaceable(out: Path) -> None:
+    """Refuse a folder where a report would replace files that are not an earlier report's."""
+    if out.exists() and not out.is_dir():
+        raise ReflctrlError(f"--out must name a folder, not the file {out}")
+    with suppress(OSError):
+        if b'"paired_questions"' in (out / _SUMMARY).read_bytes():
+            return
+    if taken := [name for name in _FILES if (out / name).exists()]:
+        raise ReflctrlError(f"{out / taken[0]} is not from reflctrl; choose another --out")

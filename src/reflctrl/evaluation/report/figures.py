@@ -14,10 +14,10 @@ from matplotlib.ticker import PercentFormatter
 
 from ...files import digest
 from ...steering.control import default_layers
-from ..arms import Arm, main_curve
+from ..arms import Arm, main_curve, variant_of
 from ..intervals import Estimate
 from ..study import Study
-from ..summary import levels
+from ..summary import on_shared_questions
 
 Points = dict[Arm, dict[str, Estimate]]
 
@@ -100,9 +100,10 @@ def draw(study: Study) -> list[Drawing]:
     for number, title, own, plot in wanted:
         if len(set(own)) < 2 or (plot is by_place and len(everywhere) < 2):
             continue
-        if questions := study.shared_questions(arm.name for arm in own):
-            points = {arm: levels([study.results[arm.name][q] for q in questions]) for arm in own}
-            caption = f"Figure {number}. {title}: {len(questions):,} questions, 95% intervals."
+        if points := on_shared_questions(study, own):
+            count = len(study.shared_questions(arm.name for arm in own))
+            variant = "" if plot is by_layers else variant_of(own)
+            caption = f"Figure {number}. {title}{variant}: {count:,} questions, 95% intervals."
             drawings.append(Drawing(f"{_stem(study)}-{number}.svg", caption, _svg(plot, points)))
     return drawings
 

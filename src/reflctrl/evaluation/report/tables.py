@@ -1,14 +1,17 @@
 """The report's tables, as plain text that any medium can lay out."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from .. import paper
-from ..arms import UNSTEERED, Arm, main_curve
+from ..arms import UNSTEERED, main_curve, variant_of
 from ..intervals import Estimate
 from ..study import Study
-from ..summary import SHARES, Summary
+from ..summary import SHARES, Summary, on_shared_questions
+
+Line = tuple[str, dict[float, str]]  # whose results, and a cell for each strength
 
 _COLUMNS = {
     "accuracy": ("Accuracy", ".1%"),
@@ -78,34 +81,24 @@ def controls(study: Study, summaries: list[Summary], brief: bool) -> Table:
     return Table(f"{study.model} on {study.data}", header, rows, note)
 
 
-def strengths(studies: list[tuple[Study, list[Summary]]], brief: bool) -> list[Table]:
+def strengths(studies: list[Study], brief: bool) -> list[Table]:
     """The paper's Tables 2 and 3. When brief, only where it has published figures to add."""
     titles = "Table 2. Accuracy and thinking tokens by strength", "Table 3. The same on MMLU"
+    lines: dict[str, list[Line]] = defaultdict(list)
+    for study in studies:
+        if (study.data in paper.STEERING or not brief) and (line := _by_strength(study)):
+            lines[study.data].append(line)
     found = []
     for is_mmlu, title in enumerate(titles):
-        curves = [
-            (study, curve)
-            for study, summaries in studies
-            if study.data.startswith("mmlu:") == is_mmlu
-            and len(curve := _by_strength(summaries)) > 1
-            and (study.data in paper.STEERING or not brief)
+        own = [
+            (data, *line)
+            for data in lines
+            if data.startswith("mmlu") == is_mmlu
+            for line in lines[data] + _published(data)
         ]
-        published = any(study.data in paper.STEERING for study, _ in curves)
-        columns = sorted({s for _, c in curves for s in c} | {*(paper.STRENGTHS * published)})
-        rows = []
-        for data in dict.fromkeys(study.data for study, _ in curves):
-            own = [
-                (study.model, {strength: _pair(each) for strength, each in curve.items()})
-                for study, curve in curves
-                if study.data == data
-            ]
-            rows += [
-                [data, model, *(line.get(strength, "") for strength in columns)]
-                for model, line in own + _published(data)
-            ]
-        if rows:
+        columns = sorted({strength for *_, cells in own for strength in cells})
+        if rows := [[data, who, *(cells.get(s, "") for s in columns)] for data, who, cells in own]:
             note = "Accuracy above mean thinking tokens, with 95% intervals."
-            note += " Published rows have 10 samples of every question." * published
             found.append(Table(title, ["Data", "Model", *map("{:g}".format, columns)], rows, note))
     return found
 
@@ -152,20 +145,22 @@ def _change(change: Estimate, form: str) -> str:
     return change.text(form) + "*" * (change.verdict != "unclear")
 
 
-def _by_strength(summaries: list[Summary]) -> dict[float, Summary]:
-    arms = [Arm.named(summary.control) for summary in summaries]
-    curve = main_curve(arms)
-    return {a.control.strength: s for a, s in zip(arms, summaries, strict=True) if a in curve}
+def _by_strength(study: Study) -> Line | None:
+    curve = main_curve(study.arms)
+    if len(curve) < 2 or not (points := on_shared_questions(study, curve)):
+        return None
+    names = "accuracy", "thinking_tokens"
+    cells = {
+        arm.control.strength: "\n".join(levels[name].text(_COLUMNS[name][1]) for name in names)
+        for arm, levels in points.items()
+    }
+    count = len(study.shared_questions(arm.name for arm in curve))
+    return f"{study.model}{variant_of(curve)}\n({count:,} questions)", cells
 
 
-def _published(data: str) -> list[tuple[str, dict[float, str]]]:
+def _published(data: str) -> list[Line]:
     lines = []
     for model, figures in zip(paper.MODELS, paper.STEERING.get(data, ()), strict=False):
-        cells = map("{}%\n{:,}".format, *figures)
-        lines.append((f"{model}\n(published)", dict(zip(paper.STRENGTHS, cells, strict=True))))
+        cells = dict(zip(paper.STRENGTHS, map("{}%\n{:,}".format, *figures), strict=True))
+        lines.append((f"{model}\n(published)", cells))
     return lines
-
-
-def _pair(summary: Summary) -> str:
-    names = "accuracy", "thinking_tokens"
-    return "\n".join(summary.levels[name].text(_COLUMNS[name][1]) for name in names)
