@@ -3,12 +3,9 @@
 Results are appended to the file, and a measure that is there already is not taken again.
 """
 
-import argparse
 import json
-import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from records import append, read, spread, table
+from commands import measure_all, watch
+from records import spread
 
 import reflctrl
 from reflctrl import Control
@@ -27,7 +25,6 @@ from reflctrl.engine.local.cpu.linear import PackedWeights
 from reflctrl.engine.local.sequence import Chunk, Sequence
 from reflctrl.evaluation.datasets import builtin_questions, sample
 
-COMMAND = [sys.executable, "-m", "reflctrl"]
 QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before?"
 DELIMITER_SHARE = 1 / 70  # of thinking tokens, in SmolLM3's traces on GSM8K
 
@@ -118,18 +115,6 @@ def uneven(places: int = 32, count: int = 64) -> dict:
     }
 
 
-def watch(*arguments: str) -> tuple[float, float, float]:
-    """A command's seconds to its first output and to its end, and its peak resident GB."""
-    start = time.perf_counter()
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE) as process:
-        process.stdout.read(1)
-        first = time.perf_counter() - start
-        process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
-
-
 def start_up(runs: int = 5) -> dict:
     results = {"`--help`, seconds": spread(watch("--help")[1] for _ in range(2 * runs))}
     for options in ([], ["--precision", "int8"], ["--draft"]):
@@ -160,10 +145,4 @@ def scaling() -> dict:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    path = parser.parse_args().results
-    for measure in (start_up, scaling, overheads, uneven):
-        if all(row["measure"] != measure.__name__ for row in read(path)):
-            append(path, {"measure": measure.__name__, "figures": measure()})
-    print(table(["Measure", "Result"], [i for row in read(path) for i in row["figures"].items()]))
+    measure_all(__doc__, start_up, scaling, overheads, uneven)

@@ -33,7 +33,7 @@ def test_shares_cover_the_truth_when_samples_cluster(samples):
 def test_means_and_medians_cover_the_truth():
     def median(draws):
         own, _ = lengths(draws, 60, 1)
-        return intervals.resampled(intervals.medians(own[:, None], intervals.resamples(60)), 60)
+        return intervals.resampled(intervals.medians(tuple(zip(own))), 60)
 
     mean = np.exp(6 + (0.5**2 + 0.4**2) / 2)
     assert 0.92 < coverage(lambda d: intervals.mean(next(lengths(d, 60, 1))), mean) < 0.98
@@ -72,12 +72,12 @@ def test_little_evidence_proves_nothing():
 
 def test_resampled_statistics_equal_the_libraries():
     draws, counts = np.random.default_rng(0), intervals.resamples(30)[:5]
-    samples = [draws.integers(99, size=draws.integers(1, 4)) for _ in range(30)]
+    samples = tuple(tuple(draws.integers(99, size=draws.integers(1, 4))) for _ in range(30))
     scores, correct = draws.normal(size=30).round(1), draws.random(30) < 0.6
     for row, weights in enumerate(counts):
         picked = np.repeat(np.arange(30), weights)
         median = np.median(np.concatenate([samples[n] for n in picked]))
-        assert intervals.medians(samples, counts)[row] == median
+        assert intervals.medians(samples)[row] == median
         pair = correct[picked], scores[picked]
         assert auroc(scores, correct, counts)[row] == pytest.approx(roc_auc_score(*pair))
         assert f1(scores > 0, correct, counts)[row] == pytest.approx(f1_score(pair[0], pair[1] > 0))

@@ -9,6 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..options import DEFAULT_MAX_BATCH
 from ..progress import OnProgress
 
 _WINDOW = 30  # seconds: of the rate, and between lines where there is no terminal to redraw
@@ -16,11 +17,12 @@ _TYPICAL_TOKENS = 1000
 
 
 def tokens_left(total: int, finished: int, tokens: int, max_tokens: int) -> float:
-    """A batch's responses all finish late, so their count alone says little. The mean length starts
-    from a typical one, and moves towards the tokens spent per finished one."""
-    weight = min(total, 32)
-    mean = (tokens + weight * _TYPICAL_TOKENS) / (finished + weight)
-    return min((total - finished) * min(mean, max_tokens), total * max_tokens - tokens)
+    """Those under way count as half done. Until some have finished, a typical length must do."""
+    done = finished + min(total - finished, DEFAULT_MAX_BATCH) / 2
+    mean = tokens / max(done, 1)
+    if finished < min(total, DEFAULT_MAX_BATCH) / 2:
+        mean = max(mean, _TYPICAL_TOKENS)
+    return min(total * mean - tokens, total * max_tokens - tokens)
 
 
 @contextmanager

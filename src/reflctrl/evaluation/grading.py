@@ -13,7 +13,9 @@ from .equivalence import equivalent
 
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 _SPACING = re.compile(r"\\[,; ]|\\q?quad|~")
-_DECORATION = re.compile(r"\\[$!()\[\]]|\*\*|[$€£¥°]|\{(,)\}")
+_DECORATION = re.compile(
+    r"\\[$!()\[\]]|\\(?:left|right)\b|(?<=\\)[dt](?=frac)|\*\*|[$€£¥°]|\{(,)\}"
+)
 
 # These match text from `_plain`.
 _CHOICE = re.compile(r"(?:(?:answer|option|choice)[: ])?(?:\(([a-z])\).*|([a-z])(?:[.):].*)?)")

@@ -4,7 +4,7 @@ Arrays hold one value a question, and paired arrays the same questions in the sa
 """
 
 import math
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,8 +100,12 @@ def mean_change(values: np.ndarray, reference: np.ndarray) -> Estimate:
     )
 
 
+@lru_cache(maxsize=1)
 def resamples(questions: int) -> np.ndarray:
-    """How often each `[resample, question]` is drawn. Row 0 is the sample itself."""
+    """How often each `[resample, question]` is drawn. Row 0 is the sample itself.
+
+    They depend only on the number of questions, so two controls' are paired.
+    """
     draws = np.random.default_rng(0).integers(questions, size=(RESAMPLES + 1, questions))
     draws[0] = np.arange(questions)
     draws += np.arange(RESAMPLES + 1)[:, None] * questions
@@ -120,12 +124,13 @@ def resampled(values: np.ndarray, questions: int) -> Estimate:
     return Estimate(float(value), (low, high))
 
 
-def medians(samples: Sequence[Sequence[int]], draws: np.ndarray) -> np.ndarray:
-    """The median of all the questions' samples, in each resample."""
+@lru_cache(maxsize=8)  # each control is compared with the same reference
+def medians(samples: tuple[tuple[float, ...], ...]) -> np.ndarray:
+    """The median of all the questions' samples, in each of `resamples`."""
     values = np.concatenate(samples)
     owners = np.repeat(np.arange(len(samples)), [len(each) for each in samples])
     order = values.argsort()
-    reached = draws[:, owners[order]].cumsum(1, dtype=np.int32)
+    reached = resamples(len(samples))[:, owners[order]].cumsum(1, dtype=np.int32)
     half = reached[:, -1:] / 2
     return (values[order[(reached < half).sum(1)]] + values[order[(reached <= half).sum(1)]]) / 2
 

@@ -111,9 +111,7 @@ def _means(samples: Samples, of: Callable[[Result], float]) -> np.ndarray:
 
 
 def _resampled_medians(samples: Samples) -> dict[str, np.ndarray]:
-    """The draws depend only on the number of questions, so two controls' are paired."""
-    draws = intervals.resamples(len(samples))
     return {
-        f"median_{name}": intervals.medians([[getattr(r, name) for r in s] for s in samples], draws)
+        f"median_{name}": intervals.medians(tuple(tuple(map(_MEANS[name], s)) for s in samples))
         for name in _MEDIANS
     }

@@ -23,10 +23,13 @@ class Keywords:
         self.words = tuple(word.strip() for word in ([words] if isinstance(words, str) else words))
         if not self.words or not all(self.words):
             raise ReflctrlError("reflection keywords must be one or more words, none of them empty")
-        self._pattern = re.compile("|".join(map(_whole_words, self.words)), re.IGNORECASE)
+        folded = map(str.casefold, self.words)
+        self._patterns = [(word, re.compile(_whole_words(word))) for word in folded]
 
     def is_reflection(self, step: str) -> bool:
-        return self._pattern.search(step) is not None
+        step = step.casefold()
+        # `in` is ten times as fast as a pattern, and settles most steps.
+        return any(word in step and pattern.search(step) for word, pattern in self._patterns)
 
 
 def _whole_words(keyword: str) -> str:
