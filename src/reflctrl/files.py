@@ -19,6 +19,11 @@ def writing(path: Path) -> Iterator[None]:
         raise ReflctrlError(f"cannot write {path}: {error.strerror}") from error
 
 
+def make_folder(path: Path) -> None:
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def write_atomically(path: Path, contents: bytes) -> None:
     """An interruption leaves the old contents or the new, never a mixture."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -11,7 +11,7 @@ from ..evaluation import paper
 from ..evaluation.arms import arms_of
 from ..evaluation.datasets import Dataset, load_dataset, read_questions, sample
 from ..evaluation.run import Plan, evaluate
-from ..files import writing
+from ..files import make_folder
 from ..options import Part, ReadAt
 from ..progress import Progress
 from ..reasoner import Reasoner
@@ -113,8 +113,7 @@ class Reproduction:
             direction.check(reasoner.engine.identity, reasoner.engine.shape)
             return direction
         questions = sample(read_questions(_TRAIN, self.data_folder), self.fit_limit, self.seed)
-        with writing(self.out):
-            self.out.mkdir(parents=True, exist_ok=True)
+        make_folder(self.out)
         with progress(len(questions), self.max_tokens) as on_progress:
             return fit(
                 reasoner,

@@ -4,7 +4,7 @@ import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ..errors import ReflctrlError, first_line
-from ..files import write_atomically, writing
+from ..files import make_folder, write_atomically, writing
 
 FORMAT_VERSION = 1
 MANIFEST, PROBE_SCORES = "run.json", "probe-scores.json"
@@ -50,10 +50,8 @@ class Reading(NamedTuple):
 class Manifest:
     settings: dict[str, Any]  # all that decides a response, besides its question and control
     data: dict[str, Any]  # the name, size and digest of the whole dataset
-    questions: dict[str, dict[str, Any]] = field(default_factory=dict)  # row and gold, by id
-    jobs: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # questions in order, controls, samples
+    questions: dict[str, dict[str, Any]]  # row and gold, by id
+    jobs: list[dict[str, Any]]  # questions in order, controls, samples
 
     def conflict(self, other: "Manifest") -> str | None:
         """Why their responses cannot be compared. A direction counts only if both have one."""
@@ -107,8 +105,8 @@ class RunFolder:
     def locked(self) -> Iterator["RunFolder"]:
         """Take the folder for writing, and drop a line that an interruption left unfinished."""
         lock = FileLock(self.path / ".lock", timeout=0)
+        make_folder(self.path)
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except Timeout as error:

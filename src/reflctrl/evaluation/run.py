@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ..engine.protocol import Request, Update
 from ..errors import ReflctrlError
 from ..files import digest
-from ..options import DEFAULT_MAX_TOKENS, PROMPT_DATE
-from ..progress import Progress, no_progress
+from ..options import PROMPT_DATE
+from ..progress import Progress
 from ..reasoner import Reasoner
 from ..reasoning.transcript import Response
 from ..steering.direction import missing_direction
@@ -31,10 +31,10 @@ class Plan:
     data: Dataset
     problems: list[Problem]
     arms: list[Arm]
-    samples: int = 1
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    seed: int = 0
-    temperature: float | None = None
+    samples: int
+    max_tokens: int
+    seed: int
+    temperature: float | None
     read: bool = False
 
 
@@ -46,7 +46,7 @@ class _Task(NamedTuple):
     read: bool
 
 
-def evaluate(reasoner: Reasoner, plans: Sequence[Plan], progress: Progress = no_progress) -> None:
+def evaluate(reasoner: Reasoner, plans: Sequence[Plan], progress: Progress) -> None:
     """Run the plans in order, in one continuous batch."""
     plans = [_with_direction(reasoner, plan) for plan in plans]
     # Plans may overlap. All requests are checked before any folder changes.

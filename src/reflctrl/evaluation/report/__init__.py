@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ReflctrlError
-from ...files import write_atomically, writing
+from ...files import make_folder, write_atomically
 from ..arms import Arm
 from ..folder import PROBE_SCORES, read_versioned
 from ..study import Study, load_studies
@@ -62,8 +62,7 @@ class Report:
         files |= {f"figures/{each.file}": each.svg for _, drawn in sections for each in drawn}
         check_replaceable(out)
         for name, text in files.items():
-            with writing(out):
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
+            make_folder((out / name).parent)
             write_atomically(out / name, text.encode(errors="replace"))
 
     def _paper(self, brief: bool) -> list[Table]:
