@@ -55,7 +55,7 @@ def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
             chunks.append(Chunk(sequence, len(sequence.tokens) - 1, [token]))
         start = time.perf_counter()
         batch = Batch.of(chunks, engine.rule, engine._sites.depth)
-        batch.by_chunk(engine._runner.forward(chunks, batch)[1])
+        batch.hand_out(engine._runner.forward(chunks, batch), chunks)
         return time.perf_counter() - start
 
     whole = statistics.median(step("plain", [word] * batch_size) for _ in range(9))

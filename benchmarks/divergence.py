@@ -26,9 +26,9 @@ def engine_logits(reasoner: reflctrl.Reasoner, prompt: list[int], response: list
 
     def keeping(chunks, batch):
         wanted = (batch.positions >= len(prompt) - 1).nonzero()[:, 0]
-        logits, _ = forward(chunks, replace(batch, sampled=wanted))
-        found.append(logits)
-        return logits[:0], None
+        output = forward(chunks, replace(batch, sampled=wanted))
+        found.append(output.logits)
+        return output._replace(logits=output.logits[:0])
 
     runner.forward = keeping
     list(reasoner.run([Request(prompt, 0, replay=response[:-1])]))

@@ -66,6 +66,8 @@ class Reflctrl:
     def skip_next_pass(self) -> None:
         import torch
 
+        from reflctrl.engine.local.batch import Output
+
         runner = self.reasoner.engine._runner
 
         def fill(chunks, batch):
@@ -74,7 +76,7 @@ class Reflctrl:
                 if hasattr(cache, "_stored"):  # on a CPU, a page exists once it is written
                     for part in (*cache._stored, cache._scales):
                         part[: int(batch.tables.max()) + 1] = 0
-            return torch.randn(len(batch.sampled), 64), None
+            return Output(torch.randn(len(batch.sampled), 64))
 
         runner.forward = fill
 

@@ -1,5 +1,6 @@
 """The method written out plainly, sharing no code with the package, to check the package by."""
 
+import re
 from contextlib import ExitStack
 
 import torch
@@ -48,3 +49,33 @@ def delimiters(tokenizer, tokens, prompt_length):
         if "\n\n" in before[-1:] + text:
             found.append(position)
     return found
+
+
+def sentence_ends(tokenizer, tokens, prompt_length):
+    thinking = [*tokenizer.batch_decode([[token] for token in tokens]), "</think>"]
+    thinking = thinking[: thinking.index("</think>", prompt_length)]
+    stops = [n for n, text in enumerate(thinking) if re.search(r"[.?][\s)]*$", text)]
+    found = {*stops, *delimiters(tokenizer, tokens, prompt_length)}
+    return sorted(position for position in found if position >= prompt_length)
+
+
+def gated(model, tokens, positions, direction, strength, settled_strength):
+    """Logits, and the gate's reading at each position, for a gate on layers 0 and 1 of 4."""
+    sums = torch.full([len(tokens)], direction.gate.bias)
+
+    def hook(site, layer):
+        def add(_module, _args, result):
+            rows = (result[0] if isinstance(result, tuple) else result)[0]
+            if layer < 2:
+                sums.add_(rows @ direction.gate.weights[layer])
+            for position in positions if layer in (1, 2) else ():
+                extra = max(2 * sums[position].sigmoid() - 1, 0) * settled_strength * (layer == 2)
+                rows[position] += (strength + extra) * direction.sentence[site, layer]
+
+        return add
+
+    with ExitStack() as hooks:
+        for index, layer in enumerate(model.model.layers):
+            for site, module in enumerate((layer.self_attn, layer.mlp)):
+                hooks.enter_context(module.register_forward_hook(hook(site, index)))
+        return model(torch.tensor([tokens]), use_cache=False).logits[0], sums.sigmoid()

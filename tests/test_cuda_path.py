@@ -116,7 +116,7 @@ def test_the_kernels_equal_plain_torch(monkeypatch, scoring, most_parts):
     spans, tables = [range(1), range(30, 34), range(150, 151)], torch.randperm(15).view(3, 5)
     positions = torch.tensor([position for span in spans for position in span])
     owners = torch.tensor([0, 1, 1, 1, 1, 2])
-    batch = Batch(spans, owners, positions, owners, tables, owners, None, None).to(DEVICE)
+    batch = Batch(spans, owners, positions, owners, tables, owners).to(DEVICE)
     # Neither the size nor the group of 5 heads is a power of two.
     queries, keys, values = (torch.randn(6, heads, 24, device=DEVICE) for heads in (10, 2, 2))
     earlier, outputs = torch.randn(2, 15, 2, 32, 24, device=DEVICE), []

@@ -97,13 +97,13 @@ def test_bad_tensors_are_refused():
 def test_another_model_of_the_same_shape_is_refused(fitted):
     other = named("second", 1)
     with pytest.raises(ReflctrlError, match=r"first.*second.*allow_other_model=True"):
-        fitted.vectors_for(other)
-    assert torch.equal(fitted.vectors_for(other, allow_other_model=True)[1], fitted.mlp)
+        fitted.suiting(other)
+    assert fitted.suiting(other, allow_other_model=True) is fitted
 
 
 def test_another_shape_cannot_be_allowed(fitted):
     with pytest.raises(ReflctrlError, match=r"first.*\[4, 48\].*\[2, 48\]"):
-        fitted.vectors_for(tiny.model(num_hidden_layers=2), allow_other_model=True)
+        fitted.suiting(tiny.model(num_hidden_layers=2), allow_other_model=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -19,11 +19,12 @@ def engine_logits(reasoner, requests):
     forward = runner.forward
 
     def recording(chunks, batch):
-        rows, readings = forward(chunks, batch)
+        output = forward(chunks, batch)
+        rows = output.logits
         for chunk, own in zip(chunks, rows.split([c.samples for c in chunks]), strict=True):
             index = next(i for i, r in enumerate(requests) if r is chunk.sequence.request)
             logits[index] |= dict(enumerate(own.to("cpu", copy=True), chunk.end - chunk.samples))
-        return rows, readings
+        return output
 
     runner.forward = recording
     tokens = [list(request.prompt) for request in requests]

@@ -66,7 +66,7 @@ def test_names_say_everything():
     names = ["unsteered", "strength:-1/layers:0-2", "strength:-1/layers:0-2/site:mlp", "nowait"]
     assert [arm.name for arm in arms] == names
     assert list(map(Arm.named, names)) == arms
-    assert arms[2].control.gains(4).tolist() == [[0, 0, 0, 0], [-1, -1, -1, 0]]
+    assert arms[2].control.places(4)[..., 0].tolist() == [[0, 0, 0, 0], [1, 1, 1, 0]]
 
 
 def test_running_again_adds_only_what_is_new(run, solver, submitted):

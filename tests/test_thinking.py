@@ -104,7 +104,7 @@ def test_a_budget_closes_every_family(family):
     forced = []
     while rule.phase(state) is Phase.THINKING and len(forced) < 20:
         logits = rule.constrain(
-            Control(budget=3), torch.zeros(tiny.VOCAB), torch.tensor(state), torch.tensor(3)
+            Control(budget=3), torch.zeros(tiny.VOCAB), torch.tensor(state), torch.tensor(True)
         )
         forced += logits.isfinite().nonzero().flatten().tolist()
         state = rule.follow(state, forced[-1:])[0]
@@ -118,7 +118,7 @@ def test_thinking_that_ends_just_before_its_budget_is_left_alone():
         rule.follow(rule.state_after(chat.prompt("Q")), chat.encode("ab</think>cd"))
     )
     assert torch.equal(
-        rule.constrain(Control(budget=3), logits, states, torch.arange(1, 6)), logits
+        rule.constrain(Control(budget=3), logits, states, torch.arange(1, 6) >= 3), logits
     )
 
 
@@ -133,7 +133,7 @@ def test_nowait_bans_whole_words_inside_the_thinking_only():
     chat = ChatFormat(tiny.tokenizer())
     rule = Rule(chat, tiny.VOCAB)
     states = torch.tensor(rule.follow(START, chat.encode("<think></think>")))
-    logits = rule.constrain(Control(nowait=True), torch.zeros(2, tiny.VOCAB), states, states)
+    logits = rule.constrain(Control(nowait=True), torch.zeros(2, tiny.VOCAB), states, states < 0)
     banned = [{chat.texts[token] for token in row.isinf().nonzero().flatten()} for row in logits]
     assert banned == [{"Wait", " wait", "Hmm,", " But"}, set()]
 

@@ -1,16 +1,18 @@
 """Tiny random models, and tokenizers whose templates end as real families' do."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from reflctrl import Direction, Reasoner
+from reflctrl import Control, Direction, Reasoner
 from reflctrl.engine.local.engine import LocalEngine
 from reflctrl.engine.local.setup import Settings
 from reflctrl.reasoning.chat import ChatFormat
 from reflctrl.reasoning.steps import Keywords
+from reflctrl.steering.gate import Gate
 
 LAYERS, HIDDEN, VOCAB = 4, 48, 300
 THINK = ("<think>", "</think>")
@@ -165,16 +167,81 @@ def solver_ids(*words):
     return [tokenizer(words=SOLVER_WORDS).encode(w, add_special_tokens=False)[0] for w in words]
 
 
+SEEKER_WORDS = (*WORDS, *DELIMITERS, " found", "\\boxed{")
+
+
+def seeker():
+    """A model that boxes 1 once its thinking has said " found", and 2 before. It then runs on.
+
+    Features 0 to 4 say which part of the response a token is. One attention head looks for
+    feature 5, which that word alone has, and sets feature 6.
+    """
+    built, encode = model(), tokenizer(words=SEEKER_WORDS).encode
+    close, box, one, two, brace, stop, found, *chatter = (
+        encode(word, add_special_tokens=False)[0]
+        for word in (
+            *("</think>", "\\boxed{", "1", "2", "}", "<|stop|>", " found"),
+            *(".\n\n", ".", " wait", " so", " waiter", "x"),
+        )
+    )
+    embedding, head = built.model.embed_tokens.weight, built.lm_head.weight
+    embedding[:, :7] = head[:, :7] = 0
+    head *= 0.2
+    head[:, :5] = -5
+    for part, (tokens, following) in enumerate(
+        [
+            (slice(None), [*chatter, found, close]),
+            ([close], [box]),
+            ([box], [one, two]),
+            ([one, two], [brace]),
+            ([brace], [stop]),
+        ]
+    ):
+        embedding[tokens, :5] = 30 * torch.eye(5)[part]
+        head[following, part] = 0
+    embedding[found, 5] = 30
+    head[found, 0], head[close, 0], head[close, 6] = -0.12, -2, 5.4
+    head[one, 2], head[one, 6] = -2, 12
+    built.model.norm.weight[:7] = 1
+    for layer in built.model.layers:
+        attention = layer.self_attn
+        attention.o_proj.weight[:7] = attention.o_proj.bias[:7] = layer.mlp.down_proj.weight[:7] = 0
+    built.generation_config.update(
+        do_sample=True, temperature=0.6, top_p=1.0, top_k=20, min_p=0.001
+    )
+    first = built.model.layers[0]
+    first.input_layernorm.weight[:] = 1
+    for projection in (first.self_attn.q_proj, first.self_attn.k_proj, first.self_attn.v_proj):
+        projection.weight[:16] = projection.bias[:16] = 0
+    first.self_attn.q_proj.bias[7] = 10  # the dimension that position turns least
+    first.self_attn.k_proj.weight[7, 5] = first.self_attn.o_proj.weight[6, 0] = 2
+    first.self_attn.v_proj.weight[0, 5] = 1
+    return built
+
+
+def tuned(seed=0):
+    """A direction with every part, all random."""
+    generator = torch.Generator().manual_seed(seed + 100)
+    sentence = torch.randn(2, LAYERS, HIDDEN, generator=generator)
+    gate = Gate(0.1 * torch.randn(2, HIDDEN, generator=generator), -0.36)
+    efforts = {
+        "minimal": Control(budget=3),
+        "low": Control(where="sentence", settled_strength=-1, exit_above=0.9, budget=9),
+        "medium": Control(where="sentence", settled_strength=-1, exit_above=1, budget=18),
+        "xhigh": Control(0.5, end_loops=True),
+    }
+    return replace(direction(seed), sentence=sentence, gate=gate, efforts=efforts)
+
+
 def direction(seed=0):
     generator = torch.Generator().manual_seed(seed)
     return Direction(*torch.randn(2, LAYERS, HIDDEN, generator=generator))
 
 
-def reasoner(built=None, chat_tokenizer=None, tags=None, device="cpu", **settings):
-    built, steering = built or model(), direction()
+def reasoner(built=None, chat_tokenizer=None, tags=None, device="cpu", steering=None, **settings):
+    built, steering = built or model(), steering or direction()
     chat = ChatFormat(chat_tokenizer or tokenizer(), tags)
-    vectors = steering.vectors_for(built)
-    engine = LocalEngine(built, chat, vectors, Settings(torch.device(device), **settings))
+    engine = LocalEngine(built, chat, steering, Settings(torch.device(device), **settings))
     return Reasoner(engine, steering, Keywords())
 
 

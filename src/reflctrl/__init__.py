@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .calibration.fit import fit as fit
+    from .calibration.tuning.tune import tune as tune
     from .errors import ReflctrlError as ReflctrlError
     from .evaluation.datasets import Trace as Trace
     from .evaluation.grading import grade as grade
@@ -29,6 +30,7 @@ _HOMES = {
     "grade": "evaluation.grading",
     "load": "reasoner",
     "steer": "steering.steer",
+    "tune": "calibration.tuning.tune",
 }
 __all__ = list(_HOMES)
 

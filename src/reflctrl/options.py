@@ -10,17 +10,21 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 DEFAULT_MAX_TOKENS = 8192
 DEFAULT_STRENGTH = -0.48
 DEFAULT_MAX_BATCH = 64
+DEFAULT_ACCURACY_DROP = 1.0  # points
 # For templates that write the date, so that a fit or a run repeats, and resumes, on another day.
 PROMPT_DATE = datetime.date(2026, 1, 1)
 
 EngineName = Literal["local"]
 Precision = Literal["auto", "bfloat16", "float16", "float32", "int8"]
-Where = Literal["step", "all-token"]
+Where = Literal["step", "sentence", "all-token"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 Site = Literal["attn", "mlp"]
 ReadAt = Literal["delimiter", "first-token"]
 Part = Literal["gsm8k", "baselines", "all-token", "layers", "position", "math500", "mmlu", "probe"]
 
 SITES: tuple[Site, ...] = get_args(Site)
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+DEFAULT_EFFORT: Effort = "medium"
 
 
 def require_choice(name: str, value: object, choices: object) -> None:

@@ -22,6 +22,7 @@ from .options import (
     DEFAULT_MAX_BATCH,
     DEFAULT_MAX_TOKENS,
     DEFAULT_MODEL,
+    Effort,
     EngineName,
     Precision,
     require_choice,
@@ -33,6 +34,7 @@ from .reasoning.tags import Tags
 from .reasoning.transcript import Response, Transcript
 from .steering.control import Control
 from .steering.direction import Direction
+from .steering.efforts import control_for
 
 
 def load(
@@ -61,10 +63,10 @@ def load(
         chat = ChatFormat(checkpoint.load_tokenizer(str(model)), tags)
         weights = checkpoint.load_model(str(model), precision)
     direction = direction or Direction.bundled_for(weights)
-    vectors = direction.vectors_for(weights, allow_other_model) if direction else None
+    direction = direction and direction.suiting(weights, allow_other_model)
     if keywords is None:
         keywords = (direction.fit if direction else {}).get("keywords", DEFAULT_KEYWORDS)
-    return Reasoner(LocalEngine(weights, chat, vectors, settings), direction, Keywords(keywords))
+    return Reasoner(LocalEngine(weights, chat, direction, settings), direction, Keywords(keywords))
 
 
 class Reasoner:
@@ -75,14 +77,20 @@ class Reasoner:
     def use(self, direction: Direction, allow_other_model: bool = False) -> None:
         """Steer with another direction, without loading the model again."""
         direction.check(self.engine.identity, self.engine.shape, allow_other_model)
-        self.engine.use(direction.vectors)
+        self.engine.use(direction)
         self.direction = direction
+
+    def control_for(
+        self, effort: Effort | None, strength: float | None = None, control: Control | None = None
+    ) -> Control:
+        return control_for(self.direction, self.engine.identity.name, effort, strength, control)
 
     def generate(
         self,
         questions: str | Iterable[Conversation],
         strength: float | Sequence[float] | None = None,
         *,
+        effort: Effort | Sequence[Effort | None] | None = None,
         control: Control | Sequence[Control] | None = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         seed: int | Sequence[int] | None = None,
@@ -92,12 +100,13 @@ class Reasoner:
     ) -> list[Response]:
         """Answer all the questions in one continuous batch, and return the responses in order.
 
-        A question is a string or a list of chat messages. `strength`, `control` and `seed` take
-        one value for all or one for each.
+        A question is a string or a list of chat messages. `strength`, `effort`, `control` and
+        `seed` take one value for all or one for each.
         """
         requests = self.requests(
             questions,
             strength,
+            effort=effort,
             control=control,
             max_tokens=max_tokens,
             seed=seed,
@@ -125,6 +134,7 @@ class Reasoner:
         questions: str | Iterable[Conversation],
         strength: float | Sequence[float] | None = None,
         *,
+        effort: Effort | Sequence[Effort | None] | None = None,
         control: Control | Sequence[Control] | None = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         seed: int | Sequence[int] | None = None,
@@ -141,14 +151,15 @@ class Reasoner:
         )
         count, requests = len(conversations), []
         repeats: Counter[Any] = Counter()
-        for conversation, own_strength, own_control, own_seed in zip(
+        for conversation, own_seed, *choice in zip(
             conversations,
+            _one_each("seed", secrets.randbits(64) if seed is None else seed, count),
+            _one_each("effort", effort, count),
             _one_each("strength", strength, count),
             _one_each("control", control, count),
-            _one_each("seed", secrets.randbits(64) if seed is None else seed, count),
             strict=True,
         ):
-            own_control = (own_control or Control()).overridden(strength=own_strength)
+            own_control = self.control_for(*choice)
             # Drawn from the question and not from its place in the batch, so that it gets the same
             # response alone. Repeats differ; one question under two controls shares its draws.
             origin = f"{own_seed} {conversation}"
@@ -177,6 +188,7 @@ class Reasoner:
             if index not in transcripts:
                 transcripts[index] = self.transcript(requests[index])
             transcripts[index].extend(update.tokens, update.finish_reason)
+            transcripts[index].note_settled(update.settled)
             if self.direction and requests[index].capture == "closing-tag":
                 for outputs in update.activations.values():
                     transcripts[index].confidence = self.direction.confidence(outputs)

@@ -16,6 +16,7 @@ from ..reasoner import Reasoner
 from ..reasoning.phases import Phase
 from ..reasoning.transcript import thinking_of
 from ..steering.direction import Direction
+from ..steering.rule import Capture
 from .reader import TraceReader
 from .sums import Progress
 
@@ -53,7 +54,9 @@ def fit(
         source = {"source": "replayed"}
     else:
         raise ReflctrlError("give questions or traces, not both")
-    requests = [replace(request, capture=read_at) for request in requests]
+    # Each delimiter ends a sentence, so one capture serves both directions.
+    capture: Capture = "sentence-end" if read_at == "delimiter" else read_at
+    requests = [replace(request, capture=capture) for request in requests]
 
     store = _progress_path(Path(out), reasoner, requests) if out else None
     progress = _read_all(reasoner, requests, store, on_progress)
@@ -82,7 +85,13 @@ def fit(
     if traces is None:
         record["sampling"] = asdict(requests[0].sampling)
     attn, mlp = sums.difference()
-    direction = Direction(attn, mlp, reasoner.engine.identity, record)
+    sentence = None
+    if progress.sentences.counts.min() >= MIN_STEPS:
+        sentence = progress.sentences.difference()
+        record["other_sentences"], record["reflection_sentences"] = (
+            progress.sentences.counts.tolist()
+        )
+    direction = Direction(attn, mlp, reasoner.engine.identity, record, sentence=sentence)
     if out and store:
         direction.save(out)
         store.unlink()
@@ -131,7 +140,8 @@ def _read_all(
         tokens += len(update.tokens)
         if reader.thinking_ended or update.finish_reason:
             job.cancel(index)  # the answer adds nothing to the fit
-            progress.add(numbers[index], readers.pop(index).sums, not reader.thinking_ended)
+            progress.add(numbers[index], reader.steps, reader.sentences, not reader.thinking_ended)
+            del readers[index]
             if store:
                 progress.save(store)
         on_progress(len(progress.finished), tokens)

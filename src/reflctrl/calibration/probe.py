@@ -6,10 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from ..errors import TooLittleData
 from ..evaluation import intervals
@@ -18,9 +14,9 @@ from ..evaluation.folder import FORMAT_VERSION, PROBE_SCORES, Key
 from ..evaluation.study import Study, load_studies
 from ..files import write_atomically
 from ..steering.direction import Direction, Probe
+from .regression import FOLDS, regress
 
 PROBE_FILE = "probe.safetensors"
-_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class _Examples:
 def train_probe(direction: Direction, train: Path, test: Path, out: Path) -> None:
     """From two run folders with readings, write the scores and the direction with its probe."""
     (seen,), (unseen,) = load_studies([train]), load_studies([test])
-    training, testing = _examples(seen, least=_FOLDS), _examples(unseen, least=1)
+    training, testing = _examples(seen, least=FOLDS), _examples(unseen, least=1)
     draws = intervals.resamples(count := testing.questions.max() + 1)[:, testing.questions]
 
     probes, predictions, scores, resampled = {}, {}, {}, {}
@@ -118,14 +114,5 @@ def _examples(study: Study, least: int) -> _Examples:
 
 def _fit(features: np.ndarray, examples: _Examples) -> Probe:
     """Each kind of feature gets the penalty that suits it, so that the comparison is fair."""
-    search = GridSearchCV(
-        make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
-        {"logisticregression__C": np.logspace(-4, 1, 6)},
-        scoring="neg_log_loss",
-        cv=StratifiedGroupKFold(_FOLDS),
-    )
-    scaler, regression = search.fit(
-        features, examples.correct, groups=examples.questions
-    ).best_estimator_
-    weights = regression.coef_[0] / scaler.scale_
-    return Probe(tuple(weights.tolist()), float(regression.intercept_[0] - weights @ scaler.mean_))
+    weights, bias = regress(features, examples.correct, examples.questions, np.logspace(-4, 1, 6))
+    return Probe(tuple(weights.tolist()), bias)

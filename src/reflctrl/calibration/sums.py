@@ -16,7 +16,7 @@ from ..steering.control import default_layers
 
 @dataclass
 class StepSums:
-    """Activations summed over the other steps (index 0) and the reflection steps (index 1)."""
+    """Activations summed over steps or sentences: the others (index 0) and reflections (1)."""
 
     totals: Tensor = field(default_factory=lambda: torch.zeros(2, 1, 1, 1, dtype=torch.float64))
     counts: Tensor = field(default_factory=lambda: torch.zeros(2, dtype=torch.long))
@@ -36,14 +36,16 @@ class StepSums:
 
 @dataclass
 class Progress:
-    """The finished traces of a fit, split in two halves by their number."""
+    """The finished traces of a fit. Their steps are split in two halves by the traces' numbers."""
 
     halves: list[StepSums] = field(default_factory=lambda: [StepSums(), StepSums()])
     finished: list[int] = field(default_factory=list)
     cut_off: int = 0
+    sentences: StepSums = field(default_factory=StepSums)
 
-    def add(self, number: int, sums: StepSums, cut_off: bool) -> None:
-        self.halves[number % 2] += sums
+    def add(self, number: int, steps: StepSums, sentences: StepSums, cut_off: bool) -> None:
+        self.halves[number % 2] += steps
+        self.sentences += sentences
         self.finished.append(number)
         self.cut_off += cut_off
 
@@ -57,9 +59,8 @@ class Progress:
         return float(cosine)
 
     def save(self, path: Path) -> None:
-        tensors = {
-            f"{k}{n}": v for n, half in enumerate(self.halves) for k, v in vars(half).items()
-        }
+        parts = enumerate([*self.halves, self.sentences])
+        tensors = {f"{name}{n}": value for n, sums in parts for name, value in vars(sums).items()}
         metadata = {"finished": json.dumps(self.finished), "cut_off": str(self.cut_off)}
         write_atomically(path, save(tensors, metadata))
 
@@ -68,9 +69,11 @@ class Progress:
         try:
             with safe_open(path, "pt") as file:
                 read, metadata = file.get_tensor, file.metadata()
-                halves = [StepSums(read(f"totals{n}"), read(f"counts{n}")) for n in range(2)]
+                *halves, sentences = (
+                    StepSums(read(f"totals{n}"), read(f"counts{n}")) for n in range(3)
+                )
         except (SafetensorError, OSError) as error:
             raise ReflctrlError(
                 f"cannot resume from {path} ({first_line(error)}); delete it to start again"
             ) from error
-        return cls(halves, json.loads(metadata["finished"]), int(metadata["cut_off"]))
+        return cls(halves, json.loads(metadata["finished"]), int(metadata["cut_off"]), sentences)

@@ -12,6 +12,7 @@ from .fit import fit
 from .probe import probe
 from .report import report
 from .reproduce import reproduce
+from .tune import tune
 
 app = typer.Typer(
     help="A dial for self-reflection in open reasoning models.",
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(fit)
+app.command()(tune)
 app.command("eval")(evaluate)
 app.command()(report)
 app.command()(probe)

@@ -7,20 +7,36 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..options import DEFAULT_MAX_TOKENS, DEFAULT_MODEL, DEFAULT_STRENGTH, Site, Where, layer_range
+from ..errors import ReflctrlError
+from ..options import (
+    DEFAULT_EFFORT,
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_MODEL,
+    DEFAULT_STRENGTH,
+    Effort,
+    Site,
+    Where,
+    layer_range,
+)
 from . import shared
 
 
 def ask(
     question: Annotated[str, Argument(help="The question, or - to read it from standard input.")],
+    effort: Annotated[
+        Effort | None, Option(help=f"[default: {DEFAULT_EFFORT}, if the direction is tuned]")
+    ] = None,
     strength: Annotated[
-        float, Option(help="Below 0 the model reflects less, above 0 more.")
-    ] = DEFAULT_STRENGTH,
+        float | None,
+        Option(
+            help=f"Below 0 the model reflects less, above 0 more. [default: {DEFAULT_STRENGTH}]"
+        ),
+    ] = None,
     compare: Annotated[
         bool, Option("--compare", help="Show the unsteered model beside the steered one.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the response as JSON.")] = False,
-    where: Annotated[Where, Option(help="Steer where a step begins, or at every token.")] = "step",
+    where: Annotated[Where | None, Option(help="Steer at each of these. [default: step]")] = None,
     layers: Annotated[
         str | None,
         Option(metavar="FIRST-LAST", help="Counted from 0. [default: all but six at each end]"),
@@ -49,9 +65,12 @@ def ask(
     from ..steering.control import Control
     from . import display
 
-    control = Control(strength, where, nowait=nowait, budget=budget)
-    control = control.overridden(layers=layer_range(layers), sites=site)
-    controls = {"unsteered": Control(), "steered": control} if compare else {"steered": control}
+    steering = {"strength": strength, "where": where, "layers": layer_range(layers), "sites": site}
+    limits = {"nowait": nowait or None, "budget": budget}
+    by_hand = any(value is not None for value in steering.values())
+    if effort and by_hand:
+        raise ReflctrlError("--effort sets --strength, --where, --layers and --site; give no other")
+    control = Control(DEFAULT_STRENGTH).overridden(**steering, **limits)
     question = sys.stdin.read() if question == "-" else question
     reasoner = shared.load(
         model,
@@ -64,6 +83,12 @@ def ask(
         keywords=keywords,
         draft=draft,
     )
+    tuned = reasoner.direction and reasoner.direction.efforts
+    if tuned and not (effort or by_hand or nowait or budget is not None):
+        effort = DEFAULT_EFFORT
+    if effort:
+        control = reasoner.control_for(effort).overridden(**limits)
+    controls = {"unsteered": Control(), "steered": control} if compare else {"steered": control}
     questions = [question] * len(controls)
     settings: dict[str, Any] = {
         "control": list(controls.values()),
@@ -76,11 +101,12 @@ def ask(
         named = dict(zip(controls, map(asdict, responses), strict=True))
         print(json.dumps(named if compare else named["steered"], indent=2))
     elif compare:
-        titles = ["Unsteered", f"Steered, strength {strength:g}"]
+        setting = f"effort {effort}" if effort else f"strength {control.strength:g}"
+        titles = ["Unsteered", f"Steered, {setting}"]
         responses = display.side_by_side(
             reasoner.stream(questions, **settings), titles, reasoner.keywords
         )
     else:
         responses = [display.single(reasoner.stream(questions, **settings), reasoner.keywords)]
-    if not responses[-1].thinking_tokens:
+    if control.think and not responses[-1].thinking_tokens:
         print(f"warning: {model} answered without thinking", file=sys.stderr)

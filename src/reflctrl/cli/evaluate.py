@@ -19,11 +19,16 @@ def evaluate(
     out: Annotated[Path, Option(help="The run folder.")],
     strengths: Annotated[
         str | None,
-        Option(metavar="X,Y", help=f"[default: {DEFAULT_STRENGTH}, unless there are baselines]"),
+        Option(metavar="X,Y", help=f"[default: {DEFAULT_STRENGTH}, if nothing else is asked for]"),
+    ] = None,
+    efforts: Annotated[
+        str | None, Option(metavar="low,medium", help="Levels from `reflctrl tune`.")
     ] = None,
     baselines: Annotated[
         str | None,
-        Option(metavar="A,B", help="Of nowait, all-token:X, budget:N, concise and no-think."),
+        Option(
+            metavar="A,B", help="Of nowait, all-token:X, sentence:X, budget:N, concise, no-think."
+        ),
     ] = None,
     layers: Annotated[
         str | None, Option(metavar="6-29,0-35", help="Try each strength on each of these ranges.")
@@ -52,9 +57,10 @@ def evaluate(
     from ..evaluation.folder import RunFolder
     from ..evaluation.paper import token_limit
 
-    if strengths is None and baselines is None:
+    if strengths is None and efforts is None and baselines is None:
         strengths = str(DEFAULT_STRENGTH)
     names = [f"strength:{value}" for value in shared.listed(strengths)] + shared.listed(baselines)
+    names += [f"effort:{level}" for level in shared.listed(efforts)]
     arms = arms_of(names, shared.listed(layers), shared.listed(sites))
     if (layers or sites) and not any(arm.control.strength for arm in arms):
         raise ReflctrlError("--layers and --sites need something to steer; add --strengths")

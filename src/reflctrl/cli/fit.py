@@ -26,7 +26,7 @@ def fit(
     limit: shared.Limit = None,
     read_at: Annotated[ReadAt, Option(help="The token that stands for a step.")] = "delimiter",
     keywords: shared.Keywords = None,
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    force: shared.Force = False,
     model: shared.Model = DEFAULT_MODEL,
     engine: shared.Engine = "local",
     device: shared.Device = None,
@@ -39,10 +39,7 @@ def fit(
     """Fit a model's reflection direction. Run it again to resume after an interruption."""
     if data and traces:
         raise ReflctrlError("give --data or --traces, not both")
-    if out.is_dir() or not out.parent.is_dir():
-        raise ReflctrlError(f"--out must name a file in a folder that exists, not {out}")
-    if out.exists() and not force:
-        raise ReflctrlError(f"{out} exists; choose another name, or pass --force to replace it")
+    shared.check_new_file(out, force)
     questions = given = None
     if traces:
         given = datasets.sample(datasets.read_traces(traces), limit, seed)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from .. import options
+from ..errors import ReflctrlError
 from ..reasoning.tags import Tags
 
 if TYPE_CHECKING:
@@ -16,11 +17,12 @@ if TYPE_CHECKING:
 
 Model = Annotated[str, Option(help="A hub name or a folder.")]
 DirectionFile = Annotated[
-    Path | None, Option(help="A file from `reflctrl fit`. [default: the bundled one]")
+    Path | None, Option(help="A file from `reflctrl fit` or `tune`. [default: the bundled one]")
 ]
 AllowOtherModel = Annotated[
     bool, Option("--allow-other-model", help="Accept a direction fitted on other weights.")
 ]
+Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 Engine = Annotated[options.EngineName, Option(help="What runs the model.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. [default: the fastest]")]
 Precision = Annotated[
@@ -51,6 +53,13 @@ Keywords = Annotated[
 def listed(text: str | None) -> list[str]:
     """The items of an option that takes several, with commas between."""
     return [item for part in (text or "").split(",") if (item := part.strip())]
+
+
+def check_new_file(out: Path, force: bool) -> None:
+    if out.is_dir() or not out.parent.is_dir():
+        raise ReflctrlError(f"--out must name a file in a folder that exists, not {out}")
+    if out.exists() and not force:
+        raise ReflctrlError(f"{out} exists; choose another name, or pass --force to replace it")
 
 
 def load(model: str, tags: tuple[str, str] | None, **settings: Any) -> "Reasoner":

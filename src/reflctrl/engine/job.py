@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from functools import partial
 from itertools import islice
 
 from .protocol import Engine, Request, Update
@@ -14,12 +13,18 @@ class Job:
     def __init__(self, engine: Engine, requests: Iterable[Request]) -> None:
         self._engine = engine
         self._requests = enumerate(requests)
-        self._running: dict[int, Hashable] = {}
-        self._inbox: deque[tuple[int, Update]] = deque()
+        self._running: dict[int, tuple[Request, Hashable]] = {}
+        self._inbox: deque[tuple[int, Request, Update]] = deque()
 
     def cancel(self, index: int) -> None:
         if index in self._running:
-            self._engine.cancel(self._running.pop(index))
+            self._engine.cancel(self._running.pop(index)[1])
+
+    def put(self, index: int, request: Request) -> None:
+        """Run a request under `index`, in place of any that is there."""
+        self.cancel(index)
+        handle = self._engine.submit(request, lambda new: self._inbox.append((index, request, new)))
+        self._running[index] = request, handle
 
     def __iter__(self) -> Iterator[tuple[int, Update]]:
         try:
@@ -27,8 +32,8 @@ class Job:
                 if not self._inbox:
                     self._engine.step()
                 while self._inbox:
-                    index, update = self._inbox.popleft()
-                    if index in self._running:
+                    index, request, update = self._inbox.popleft()
+                    if index in self._running and self._running[index][0] is request:
                         if update.finish_reason:
                             del self._running[index]
                         yield index, update
@@ -39,8 +44,5 @@ class Job:
     def _top_up(self) -> bool:
         """Requests are drawn as places come free, so memory does not grow with their number."""
         for index, request in islice(self._requests, self._engine.max_batch - len(self._running)):
-            self._running[index] = self._engine.submit(request, partial(self._receive, index))
+            self.put(index, request)
         return bool(self._running)
-
-    def _receive(self, index: int, update: Update) -> None:
-        self._inbox.append((index, update))

@@ -10,6 +10,7 @@ from ..errors import ReflctrlError
 from ..options import require_count
 from ..reasoning.transcript import FinishReason
 from ..steering.control import Control
+from ..steering.direction import Direction
 from ..steering.identity import Identity
 from ..steering.rule import Capture, Rule
 
@@ -38,7 +39,8 @@ class Sampling:
 class Request:
     """`replay` is the start of the response, treated as if the model had generated it.
 
-    `max_tokens` counts the tokens after that.
+    `max_tokens` counts the tokens after that. Requests that `share` the cache, and are steered
+    alike, do not compute or read again what one of them has generated or replayed.
     """
 
     prompt: Sequence[int]
@@ -48,6 +50,7 @@ class Request:
     seed: int = 0
     capture: Capture | None = None
     replay: Sequence[int] = ()
+    share: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,12 @@ class Update:
 
     `activations` are `[site, layer, hidden]`, by position in the response. A token's are known
     once it has been fed back in, so they may come an update later, and never for the last sampled.
+    The same holds for the gate's readings, `settled`.
     """
 
     tokens: list[int]
     activations: dict[int, Tensor]
+    settled: dict[int, float]
     finish_reason: FinishReason | None
 
 
@@ -68,13 +73,14 @@ class Engine(Protocol):
     identity: Identity
     fingerprint: str  # of the weights
     shape: tuple[int, int]  # layers, hidden
+    context: int  # the most tokens in a prompt and its response
     precision: str
     sampling: Sampling  # the model's own defaults
     stop_tokens: frozenset[int]
     max_batch: int
 
-    def use(self, vectors: Tensor) -> None:
-        """Steer with these `[site, layer, hidden]` from the next step on."""
+    def use(self, direction: Direction) -> None:
+        """Steer with it from the next step on."""
 
     def check(self, request: Request) -> None:
         """Raise `ReflctrlError` if the request cannot be served."""

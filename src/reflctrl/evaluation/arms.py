@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 from ..errors import ReflctrlError
-from ..options import SITES, ReadAt, Where, layer_range
+from ..options import SITES, Effort, ReadAt, Where, layer_range, require_choice
 from ..steering.control import Control
 
 _CONCISE = "Be concise."
@@ -21,6 +21,7 @@ class Arm:
     control: Control = field(default_factory=Control)
     concise: bool = False
     read_at: ReadAt = "delimiter"  # of the direction that it steers with
+    effort: Effort | None = None  # stands for the control that the direction has for it
 
     @classmethod
     def named(cls, name: str) -> "Arm":
@@ -30,8 +31,11 @@ class Arm:
                 arm = cls()
             case ["strength", value]:
                 arm = cls(Control(_number(value, float, name)))
-            case ["all-token", value]:
-                arm = cls(Control(_number(value, float, name), where="all-token"))
+            case ["all-token" | "sentence" as where, value]:
+                arm = cls(Control(_number(value, float, name), cast(Where, where)))
+            case ["effort", level]:
+                require_choice("an effort", level, Effort)
+                arm = cls(effort=cast(Effort, level))
             case ["nowait"]:
                 arm = cls(Control(nowait=True))
             case ["budget", value]:
@@ -43,7 +47,7 @@ class Arm:
             case _:
                 raise ReflctrlError(
                     f"unknown control {name!r}; the baselines are nowait, all-token:STRENGTH, "
-                    "budget:TOKENS, concise and no-think"
+                    "sentence:STRENGTH, budget:TOKENS, concise and no-think"
                 )
         for detail in details:
             if not (found := re.fullmatch(r"(layers|site|read-at):(.+)", detail)):
@@ -67,6 +71,7 @@ class Arm:
             f"budget:{control.budget}": control.budget is not None,
             "concise": self.concise,
             "no-think": not control.think,
+            f"effort:{self.effort}": self.effort is not None,
         }
         return next((name for name, applies in names.items() if applies), "unsteered")
 

@@ -2,7 +2,9 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, TypeVar
@@ -39,8 +41,13 @@ class Problem:
     id: str  # from the prompt, so that it is the same in any file and at any place
     row: int  # counted from 1
     prompt: str
-    gold: str
+    gold: str  # empty if it is not known
     choices: tuple[str, ...] = ()
+
+    @property
+    def question(self) -> str:
+        """The prompt without its instruction."""
+        return self.prompt.rpartition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -69,20 +76,28 @@ def builtin_questions() -> list[str]:
     return Path(__file__).with_name("questions.txt").read_text(encoding="utf-8").splitlines()
 
 
-def load_dataset(data: str | Path, split: Split = "test", folder: Path | None = None) -> Dataset:
+def load_dataset(
+    data: str | Path, split: Split = "test", folder: Path | None = None, need_answers: bool = True
+) -> Dataset:
     """`data` is a benchmark's name or a file. `folder` holds benchmarks, in place of the hub."""
     name, path = _locate(data, split, folder)
     rows = read_rows(path)
     texts = list(map(_question, rows))
-    questions = [Keyed(row, choices_of(row), _answer(row)) for row in rows]
-    letters = iter(right_letters([question for question in questions if question.choices]))
+    answered = need_answers or any(row.first(_GOLD_FIELDS) is not None for row in rows)
+    golds = _golds(rows) if answered else []
+    return Dataset(name, problems_of(texts, golds, map(choices_of, rows)))
+
+
+def problems_of(
+    questions: Iterable[str], golds: Iterable[str] = (), choices: Iterable[tuple[str, ...]] = ()
+) -> list[Problem]:
     problems, repeats = [], Counter[str]()
-    for number, (row, choices, answer) in enumerate(questions, 1):
-        prompt = f"{texts[number - 1]}\n{_CHOICE_INSTRUCTION if choices else INSTRUCTION}"
-        gold = next(letters) if choices else _gold(row, answer)
-        problems.append(Problem(digest([prompt, repeats[prompt]]), number, prompt, gold, choices))
+    rows = zip(questions, chain(golds, repeat("")), chain(choices, repeat(())), strict=False)
+    for number, (text, gold, offered) in enumerate(rows, 1):
+        prompt = f"{text}\n{_CHOICE_INSTRUCTION if offered else INSTRUCTION}"
+        problems.append(Problem(digest([prompt, repeats[prompt]]), number, prompt, gold, offered))
         repeats[prompt] += 1
-    return Dataset(name, problems)
+    return problems
 
 
 def read_questions(data: str | Path, folder: Path | None = None) -> list[str]:
@@ -127,6 +142,12 @@ def _locate(data: str | Path, split: Split, folder: Path | None) -> tuple[str, P
 def _question(row: Row) -> str:
     lettered = map("{}. {}".format, ascii_uppercase, choices_of(row))
     return "\n".join([row.text(_QUESTION_FIELDS), *lettered])
+
+
+def _golds(rows: list[Row]) -> list[str]:
+    questions = [Keyed(row, choices_of(row), _answer(row)) for row in rows]
+    letters = iter(right_letters([question for question in questions if question.choices]))
+    return [next(letters) if choices else _gold(row, answer) for row, choices, answer in questions]
 
 
 def _answer(row: Row) -> Any:

@@ -1,6 +1,6 @@
 """Generating, grading and storing the responses that run folders still lack."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,7 +13,9 @@ from ..options import PROMPT_DATE
 from ..progress import Progress
 from ..reasoner import Reasoner
 from ..reasoning.transcript import Response
-from ..steering.direction import missing_direction
+from ..steering.control import Control
+from ..steering.direction import Direction
+from ..steering.efforts import missing
 from .analysis import count_steps
 from .arms import UNSTEERED, Arm
 from .datasets import Dataset, Problem
@@ -95,16 +97,17 @@ def _with_direction(reasoner: Reasoner, plan: Plan) -> Plan:
     if reasoner.direction:
         return replace(plan, arms=[a.varied(read_at=reasoner.direction.read_at) for a in plan.arms])
     if plan.read or any(arm.control.strength for arm in plan.arms):
-        raise missing_direction(reasoner.engine.identity.name)
+        raise missing("direction", "fit", reasoner.engine.identity.name)
     return plan
 
 
 def _tasks(reasoner: Reasoner, plan: Plan) -> Iterator[_Task]:
     """Question by question, so that arms share their prompt's cache and finish side by side."""
     names = [arm.name for arm in plan.arms]
+    arms = [replace(arm, control=_control(reasoner, arm)) for arm in plan.arms]
     for problem in plan.problems:
         plain: dict[tuple[bool, bool], Request] = {}  # writing a prompt takes a millisecond
-        for arm, name in zip(plan.arms, names, strict=True):
+        for arm, name in zip(arms, names, strict=True):
             if (kind := (arm.concise, arm.control.think)) not in plain:
                 try:
                     plain[kind] = _request(reasoner, plan, arm, problem.prompt)
@@ -118,6 +121,10 @@ def _tasks(reasoner: Reasoner, plan: Plan) -> Iterator[_Task]:
                 # The arms share their random draws, which narrows the paired intervals.
                 seeded = replace(request, seed=int(digest([plan.seed, problem.id, sample]), 16))
                 yield _Task(plan.folder, Key(problem.id, name, sample), problem, seeded, read)
+
+
+def _control(reasoner: Reasoner, arm: Arm) -> Control:
+    return reasoner.control_for(arm.effort) if arm.effort else arm.control
 
 
 def _request(reasoner: Reasoner, plan: Plan, arm: Arm, prompt: str) -> Request:
@@ -173,12 +180,24 @@ def _settings(reasoner: Reasoner, plan: Plan) -> dict[str, Any]:
         "seed": plan.seed,
         "keywords": list(reasoner.keywords.words),
     }
-    if direction and (plan.read or any(arm.control.strength for arm in plan.arms)):
-        vectors = [direction.attn.tolist(), direction.mlp.tolist()]
-        settings[f"{direction.read_at} direction"] = digest(vectors)
-    if direction and direction.probe:
-        settings["probe"] = digest(asdict(direction.probe))
-    return settings
+    controls = {arm: _control(reasoner, arm) for arm in plan.arms}
+    settings |= {arm.name: digest(asdict(own)) for arm, own in controls.items() if arm.effort}
+    return settings | (_parts_used(direction, controls.values(), plan.read) if direction else {})
+
+
+def _parts_used(direction: Direction, controls: Collection[Control], read: bool) -> dict[str, str]:
+    """Only these must stay the same, so a folder can go on with a direction that has been tuned."""
+    places = {control.where for control in controls if control.steers}
+    parts: dict[str, Any] = {}
+    if read or places - {"sentence"}:
+        parts[f"{direction.read_at} direction"] = direction.vectors.tolist()
+    if "sentence" in places and direction.sentence is not None:
+        parts["sentence direction"] = direction.sentence.tolist()
+    if direction.gate and any(control.gated for control in controls):
+        parts["gate"] = direction.gate.weights.tolist(), direction.gate.bias
+    if direction.probe:
+        parts["probe"] = asdict(direction.probe)
+    return {name: digest(part) for name, part in parts.items()}
 
 
 def _result(reasoner: Reasoner, problem: Problem, response: Response) -> Result:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import combinations
 from pathlib import Path
+from typing import get_args
 
 from ..errors import ReflctrlError
+from ..options import EFFORTS, Where
 from .arms import UNSTEERED, Arm
 from .folder import MANIFEST, Key, Manifest, Result, RunFolder
 
@@ -79,7 +81,8 @@ def _merge(manifests: dict[Path, Manifest]) -> Study:
 
 
 def _order(name: str) -> tuple[object, ...]:
-    """The unsteered model, the paper's method and its variants, then the baselines."""
+    """The unsteered model, the efforts, the paper's method and its variants, then the baselines."""
     control = (arm := Arm.named(name)).control
-    kind = name != UNSTEERED, not control.strength, control.where != "step", arm.variant
-    return *kind, control.strength, control.budget or 0, name
+    effort = (*EFFORTS, None).index(arm.effort)
+    kind = name != UNSTEERED, effort, not control.strength, get_args(Where).index(control.where)
+    return *kind, arm.variant, control.strength, control.budget or 0, name

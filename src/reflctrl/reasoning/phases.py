@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .steps import AFTER_FULL_STOP, FULL_STOPS
 from .tags import Tags
 
 
@@ -25,6 +26,7 @@ class State(NamedTuple):
     partial_tag: str = ""
     after_newline: bool = False
     delimiter: bool = False  # the latest token completed a blank line inside the thinking
+    sentence_end: bool = False  # it is a delimiter, or ends as a sentence does
 
 
 START = 0
@@ -47,21 +49,23 @@ def _read(state: State, character: str, tags: Tags) -> State:
         return State(Phase.ANSWER)
     newline = character == "\n"
     delimiter = state.delimiter or (newline and state.after_newline)
-    return State(Phase.THINKING, partial_tag(text, tags.close), newline, delimiter)
+    trailing = state.sentence_end and (character.isspace() or character in AFTER_FULL_STOP)
+    sentence_end = delimiter or character in FULL_STOPS or trailing
+    return State(Phase.THINKING, partial_tag(text, tags.close), newline, delimiter, sentence_end)
 
 
 def tabulate(tags: Tags, texts: Sequence[str]) -> tuple[list[State], np.ndarray]:
     """The states, and the index of the state that follows each `[state, token]`."""
-    # Characters outside the tags differ only in being white space; "\t" and "\0" stand for them.
-    alphabet = sorted({*tags.open, *tags.close, "\n", "\t", "\0"})
+    # Other characters differ only in being white space; "\t" and "\0" stand for them.
+    alphabet = sorted({*tags.open, *tags.close, *FULL_STOPS, *AFTER_FULL_STOP, "\n", "\t", "\0"})
     states = [State(Phase.UNDECIDED)]
     by_character = []
     for state in states:  # grows as states are found
         following = [_read(state, character, tags) for character in alphabet]
-        following.append(state._replace(delimiter=False))  # a new token begins
+        following.append(state._replace(delimiter=False, sentence_end=False))  # a new token begins
         states += [new for new in dict.fromkeys(following) if new not in states]
         by_character.append([states.index(new) for new in following])
-    moves = np.array(by_character, np.uint8).T
+    moves = np.array(by_character, np.int16).T
 
     characters = np.frombuffer("".join(texts).encode("utf-32-le"), "<U1")
     symbols = np.where(np.strings.isspace(characters), alphabet.index("\t"), alphabet.index("\0"))

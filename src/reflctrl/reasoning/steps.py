@@ -1,4 +1,4 @@
-"""Steps of thinking, and which of them are reflections."""
+"""Steps and sentences of thinking, and which of them are reflections."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,13 @@ from ..errors import ReflctrlError
 
 BLANK_LINE = "\n\n"
 DEFAULT_KEYWORDS = ("wait", "let me think", "let me check", "double-check", "alternatively")
+# These mark a reflection only at the start of a sentence.
+OPENING_KEYWORDS = (
+    *("wait", "hmm", "alternatively", "check", "verify", "make sure", "confirm", "recheck"),
+    *("hold on", "another way", "maybe", "perhaps", "but"),
+)
+# No "!", which in reasoning is mostly a factorial.
+FULL_STOPS, AFTER_FULL_STOP = ".?\u3002\uff1f", ")\"'\u201d*$"
 
 # Scripts written without spaces (Thai, kana, Chinese) have no word boundaries to require.
 _LETTER = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
@@ -14,6 +21,11 @@ _LETTER = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 
 def split_steps(thinking: str) -> list[str]:
     return [step for part in thinking.split(BLANK_LINE) if (step := part.strip())]
+
+
+def continues_sentence(following: str) -> bool:
+    """Whether the text after a full stop shows that it ended nothing, as in 3.5 or a.sort()."""
+    return following[:1].isascii() and not following[:1].isspace()
 
 
 class Keywords:

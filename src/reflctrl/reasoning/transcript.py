@@ -1,13 +1,13 @@
 """A response as it arrives: tokens in, thinking and answer out."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from .chat import ChatFormat
 from .phases import Phase, partial_tag
-from .steps import Keywords, split_steps
+from .steps import Keywords, continues_sentence, split_steps
 from .tags import FAMILIES, Tags
 
 FinishReason = Literal["stop", "length"]
@@ -26,6 +26,7 @@ class Response:
     reflection_steps: int
     finish_reason: FinishReason | None  # None while it is still being written
     confidence: float | None = None  # needs a probe, and the end of the thinking
+    settled: tuple[float | None, ...] = ()  # the gate's last reading in each step, if it is read
 
 
 class Splitter:
@@ -83,6 +84,8 @@ class Transcript:
     ) -> None:
         self.text = Splitter(chat.tags, phase)
         self.confidence: float | None = None
+        self.lengths: list[int] = []  # of the thinking's text, at each position
+        self._settled: dict[int, float] = {}  # by step
         self._chat, self._stop_tokens, self._keywords = chat, stop_tokens, keywords
         self._count = self._thinking_count = 0
         self._finish_reason: FinishReason | None = None
@@ -97,11 +100,29 @@ class Transcript:
             if token not in self._stop_tokens:
                 self._undecoded.append(token)
                 self._decode(final=False)
+            self.lengths.append(len(self.text.thinking))
             if was_thinking or self.text.phase is Phase.THINKING:
                 self._thinking_count = self._count
         if finish_reason:
             self._finish_reason = finish_reason
             self._decode(final=True)
+
+    def note_settled(self, readings: Mapping[int, float]) -> None:
+        """The gate's readings, by position."""
+        for position, reading in readings.items():
+            self._settled[len(split_steps(self.thinking_until(position))) - 1] = reading
+
+    def thinking_until(self, position: int) -> str:
+        return self.thinking_between(-1, position)
+
+    def thinking_between(self, after: int, until: int) -> str:
+        """The text of the tokens after one position, up to and including another."""
+        return self.text.thinking[self.lengths[after] if after >= 0 else 0 : self.lengths[until]]
+
+    def ends_sentence(self, position: int) -> bool:
+        """For a token that ends as a sentence does, whether the text has borne that out."""
+        end, thinking = self.lengths[position], self.text.thinking
+        return thinking[end - 1 : end].isspace() or not continues_sentence(thinking[end : end + 1])
 
     def response(self) -> Response:
         steps = split_steps(self.text.thinking)
@@ -116,6 +137,7 @@ class Transcript:
             reflection_steps=sum(map(self._keywords.is_reflection, steps)),
             finish_reason=self._finish_reason,
             confidence=self.confidence,
+            settled=tuple(map(self._settled.get, range(len(steps)))) if self._settled else (),
         )
 
     def _decode(self, final: bool) -> None:

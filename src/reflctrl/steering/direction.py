@@ -1,9 +1,9 @@
 """The reflection direction, and its file."""
 
 import json
-import shlex
 import zlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,15 @@ from torch import Tensor
 from ..errors import ReflctrlError, first_line
 from ..files import write_atomically
 from ..options import SITES, ReadAt
+from .control import Control
+from .gate import Gate
 from .identity import Identity
-from .sites import shape_of
+from .layers import shape_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _BUNDLED = Path(__file__).parents[1] / "directions"
+_OPTIONAL = {"sentence", "gate"}  # tensors
+_RECORDS = ("model", "fit", "probe", "gate", "efforts", "tuning")  # in the checksum's order
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Direction:
         model: The model it was fitted on. Without one, it is checked by shape alone.
         fit: How it was fitted, as JSON values.
         probe: Gives responses their confidence.
+        sentence: The same difference at the ends of sentences, `[site, layer, hidden]`.
+        gate: Reads how settled the answer is.
+        efforts: What each tuned level of effort does.
+        tuning: How the gate and the levels were made, and what they measured, as JSON values.
     """
 
     attn: Tensor = field(repr=False)
@@ -46,13 +54,19 @@ class Direction:
     model: Identity | None = field(default=None, repr=False)
     fit: dict[str, Any] = field(default_factory=dict)
     probe: Probe | None = field(default=None, repr=False)
+    sentence: Tensor | None = field(default=None, repr=False)
+    gate: Gate | None = field(default=None, repr=False)
+    efforts: Mapping[str, Control] = field(default_factory=dict, repr=False)
+    tuning: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        for site in SITES:
-            tensor = torch.as_tensor(getattr(self, site)).detach().to("cpu", torch.float32)
+        for name, given in self._tensors().items():
+            tensor = torch.as_tensor(given).detach().to("cpu", torch.float32)
             if not tensor.isfinite().all():
-                raise ReflctrlError(f"the direction's {site} holds values that are not finite")
-            object.__setattr__(self, site, tensor.clone(memory_format=torch.contiguous_format))
+                raise ReflctrlError(f"the direction's {name} holds values that are not finite")
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            value = replace(self.gate, weights=tensor) if self.gate and name == "gate" else tensor
+            object.__setattr__(self, name, value)
         if self.attn.ndim != 2 or self.attn.shape != self.mlp.shape:
             raise ReflctrlError(
                 "attn and mlp must both be [layers, hidden], "
@@ -60,6 +74,10 @@ class Direction:
             )
         if self.probe and len(self.probe.weights) != len(SITES) * len(self.attn):
             raise ReflctrlError("the probe must have a weight for each site of each layer")
+        if self.sentence is not None and self.sentence.shape != (len(SITES), *self.attn.shape):
+            raise ReflctrlError("sentence must be [site, layers, hidden], as attn and mlp stacked")
+        if self.gate and self.gate.weights.shape != self.attn[: self.gate.depth or 1].shape:
+            raise ReflctrlError("the gate's weights must be [layers, hidden], for the first layers")
 
     @property
     def read_at(self) -> ReadAt:
@@ -69,6 +87,12 @@ class Direction:
     def vectors(self) -> Tensor:
         """`[site, layer, hidden]`"""
         return torch.stack([self.attn, self.mlp])
+
+    @property
+    def kinds(self) -> Tensor:
+        """`[site, layer, kind, hidden]`: the vectors for steps, and then those for sentences."""
+        steps = self.vectors
+        return torch.stack([steps, 0 * steps if self.sentence is None else self.sentence], dim=2)
 
     def cosines(self, outputs: Tensor) -> Tensor:
         """Of each site's output, `[site, layer, hidden]`, with its direction, in one row."""
@@ -82,13 +106,17 @@ class Direction:
         return float(logit.sigmoid())
 
     def save(self, path: str | Path) -> None:
+        optional = {
+            "model": self.model and asdict(self.model),
+            "probe": self.probe and asdict(self.probe),
+            "gate": self.gate and {"bias": self.gate.bias},
+            "efforts": {name: asdict(control) for name, control in self.efforts.items()},
+            "tuning": self.tuning,
+        }
         metadata = {"format_version": str(FORMAT_VERSION), "fit": json.dumps(self.fit)}
-        if self.model:
-            metadata["model"] = json.dumps(asdict(self.model))
-        if self.probe:
-            metadata["probe"] = json.dumps(asdict(self.probe))
+        metadata |= {name: json.dumps(value) for name, value in optional.items() if value}
         metadata["crc32"] = self._checksum(metadata)
-        write_atomically(Path(path), save({"attn": self.attn, "mlp": self.mlp}, metadata))
+        write_atomically(Path(path), save(self._tensors(), metadata))
 
     @classmethod
     def load(cls, path: str | Path) -> "Direction":
@@ -101,13 +129,23 @@ class Direction:
                 if version > FORMAT_VERSION:
                     raise ValueError(f"its format is version {version}; upgrade reflctrl")
                 attn, mlp = map(file.get_tensor, SITES)
-            model = Identity(**json.loads(metadata["model"])) if "model" in metadata else None
-            fields = json.loads(metadata.get("probe", "null"))
-            probe = fields and Probe(tuple(fields["weights"]), fields["bias"])
-            direction = cls(attn, mlp, model, json.loads(metadata.get("fit", "{}")), probe)
+                tensors = {name: file.get_tensor(name) for name in {*file.keys()} & _OPTIONAL}
+            stored = {name: json.loads(metadata.get(name, "{}")) for name in _RECORDS}
+            model, probe, gate = stored["model"], stored["probe"], stored["gate"]
+            direction = cls(
+                attn,
+                mlp,
+                Identity(**model) if model else None,
+                stored["fit"],
+                Probe(tuple(probe["weights"]), probe["bias"]) if probe else None,
+                tensors.get("sentence"),
+                Gate(tensors["gate"], float(gate["bias"])) if gate else None,
+                {name: Control(**fields) for name, fields in stored["efforts"].items()},
+                stored["tuning"],
+            )
             if "crc32" in metadata and metadata["crc32"] != direction._checksum(metadata):
                 raise ValueError("it is damaged (its contents do not match their checksum)")
-        except (SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
+        except (SafetensorError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise ReflctrlError(
                 f"cannot read {path} as a direction file: {first_line(error)}"
             ) from error
@@ -120,10 +158,10 @@ class Direction:
         shipped = map(cls.load, sorted(_BUNDLED.glob("*.safetensors")))
         return next((d for d in shipped if d.model and d.model.matches(identity)), None)
 
-    def vectors_for(self, model: Any, allow_other_model: bool = False) -> Tensor:
-        """`[site, layer, hidden]`, once it is clear that the direction suits `model`."""
+    def suiting(self, model: Any, allow_other_model: bool = False) -> "Direction":
+        """Itself, once it is clear that it suits `model`."""
         self.check(Identity.of(model), shape_of(model), allow_other_model)
-        return self.vectors
+        return self
 
     def check(
         self, identity: Identity, shape: tuple[int, int], allow_other_model: bool = False
@@ -140,15 +178,12 @@ class Direction:
                 "`reflctrl fit`, or pass --allow-other-model (in Python, allow_other_model=True)"
             )
 
+    def _tensors(self) -> dict[str, Tensor]:
+        optional = {"sentence": self.sentence, "gate": self.gate.weights if self.gate else None}
+        present = {name: tensor for name, tensor in optional.items() if tensor is not None}
+        return {"attn": self.attn, "mlp": self.mlp, **present}
+
     def _checksum(self, metadata: dict[str, str]) -> str:
-        text = "".join(metadata.get(name, "") for name in ("model", "fit", "probe"))
-        parts = self.attn.numpy().tobytes(), self.mlp.numpy().tobytes(), text.encode()
-        return str(zlib.crc32(b"".join(parts)))
-
-
-def missing_direction(model_name: str | None) -> ReflctrlError:
-    return ReflctrlError(
-        f"there is no direction for {model_name or 'this model'}; fit one with `reflctrl fit "
-        f"--model {shlex.quote(model_name or 'MODEL')} --out direction.safetensors`, then pass "
-        "--direction direction.safetensors (in Python, direction=)"
-    )
+        text = "".join(metadata.get(name, "") for name in _RECORDS)
+        tensors = (tensor.numpy().tobytes() for tensor in self._tensors().values())
+        return str(zlib.crc32(b"".join([*tensors, text.encode()])))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..files import digest
-from .sites import decoder_layers
+from .layers import decoder_layers
 
 # Above what rounding to bfloat16 changes (0.2%), and below what training does.
 _TOLERANCE = 0.004

@@ -15,9 +15,10 @@ from torch import Tensor
 from ..options import ReadAt, Where
 from ..reasoning.chat import ChatFormat
 from ..reasoning.phases import START, Phase, State, tabulate
+from ..reasoning.steps import continues_sentence
 from .control import Control
 
-Capture = ReadAt | Literal["closing-tag"]
+Capture = ReadAt | Literal["sentence-end", "closing-tag"]
 
 _NOWAIT = re.compile(
     "[ ,.]?(?:wait|alternatively|hmm|but|however|alternative|another|check|double-check|oh|maybe"
@@ -37,6 +38,8 @@ class Rule:
         self._table = self._on_device(self._host_table)
         self._thinking = self._on_device([state.phase is Phase.THINKING for state in self._states])
         self._delimiter = self._on_device([state.delimiter for state in self._states])
+        self._sentence_end = self._on_device([state.sentence_end for state in self._states])
+        self._after_newline = self._on_device([state.after_newline for state in self._states])
 
     def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
         return self._table[states, tokens].long()
@@ -55,32 +58,60 @@ class Rule:
 
     def steered(self, where: Where, states: Tensor, generated: Tensor) -> Tensor:
         """Which positions get the direction. `generated` is false in the prompt."""
-        return generated if where == "all-token" else generated & self._delimiter[states]
+        if where == "all-token":
+            return generated
+        return generated & (self._delimiter if where == "step" else self._sentence_end)[states]
+
+    def gated(self, states: Tensor, generated: Tensor) -> Tensor:
+        """At which positions the gate is read."""
+        return self.steered("sentence", states, generated)
 
     def captured(self, capture: Capture, before: Tensor, after: Tensor) -> Tensor:
         """Which positions are read, given the states before and after their tokens."""
         if capture == "delimiter":
             return self._delimiter[after]
+        if capture == "sentence-end":
+            return self._sentence_end[after]
         if capture == "first-token":
             return self._delimiter[before] & self._thinking[after] & ~self._delimiter[after]
         return self._thinking[before] & ~self._thinking[after]
 
-    def constrain(self, control: Control, logits: Tensor, states: Tensor, counts: Tensor) -> Tensor:
-        """Apply bans and the budget to the logits that follow `counts` generated tokens."""
+    def exits(self, control: Control, logits: Tensor, states: Tensor, settled: Tensor) -> Tensor:
+        """Where the gate's readings end the thinking. `settled` is 0 where it was not read.
+
+        Only the likeliest next token tells a sentence's end from a decimal point.
+        """
+        likeliest = logits.argmax(-1).to(self.device)
+        clean = self._after_newline[states] | ~self._continuing[likeliest]
+        return clean & (settled > (1 if control.exit_above is None else control.exit_above))
+
+    def constrain(self, control: Control, logits: Tensor, states: Tensor, due: Tensor) -> Tensor:
+        """Apply the bans, and force the way to the closing tag where the thinking's end is due."""
         thinking = self._thinking[states][..., None].to(logits.device)
         if control.nowait:
             logits = logits.masked_fill(thinking & self._nowait.to(logits.device), -torch.inf)
-        if control.budget is not None:
-            spent = thinking & (counts[..., None] >= control.budget).to(logits.device)
+        if control.ends_thinking:
             closing = self._closing[states][..., None].to(logits.device)
             forced = torch.full_like(logits, -torch.inf).scatter(-1, closing, 0)
-            logits = torch.where(spent, forced, logits)
+            logits = torch.where(thinking & due[..., None].to(logits.device), forced, logits)
         return logits
+
+    def closing_tokens(self, state: int) -> list[int]:
+        """All that `constrain` forces from `state` on."""
+        tokens: list[int] = []
+        while self.phase(state) is Phase.THINKING:
+            tokens.append(int(self._closing[state]))
+            (state,) = self.follow(state, tokens[-1:])
+        return tokens
 
     def _on_device(self, values: object) -> Tensor:
         return torch.as_tensor(values, device=self.device)
 
-    # Each of these two walks the vocabulary, and only a baseline needs it.
+    # Each of these walks the vocabulary, and only some controls need it.
+    @cached_property
+    def _continuing(self) -> Tensor:
+        return self._on_device(list(map(continues_sentence, self._texts)))
+
     @cached_property
     def _nowait(self) -> Tensor:
         return self._on_device([_NOWAIT.fullmatch(text) is not None for text in self._texts])

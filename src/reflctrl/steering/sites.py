@@ -1,4 +1,4 @@
-"""The places in a model where a direction is read and added."""
+"""Reading, and adding to, what a model's sublayers put into the residual stream."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,74 +6,47 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import ReflctrlError
-
-_ATTENTION = ("self_attn", "linear_attn", "attn", "attention")
-_MLP = ("mlp", "feed_forward", "block_sparse_moe")
-# Families that normalise a sublayer's output before adding it. `post_attention_layernorm` alone
-# tells nothing: in Llama it is the MLP's input norm.
-_POST_NORMS = (
-    ("post_attention_layernorm", "post_feedforward_layernorm"),  # Gemma, OLMo, EXAONE
-    ("post_self_attn_layernorm", "post_mlp_layernorm"),  # GLM-4
-)
-
-
-def _site_modules(layer: nn.Module) -> list[nn.Module]:
-    children = dict(layer.named_children())
-    for names in _POST_NORMS:
-        if all(name in children for name in names):
-            return [children[name] for name in names]
-    found = [[children[name] for name in names if name in children] for names in (_ATTENTION, _MLP)]
-    if any(len(modules) != 1 for modules in found):
-        raise ReflctrlError(
-            f"cannot steer {type(layer).__name__}: it needs one attention and one MLP sublayer, "
-            f"and has {', '.join(children)}"
-        )
-    return [modules[0] for modules in found]
-
-
-def shape_of(model: Any) -> tuple[int, int]:
-    """Its layers, and the size of what each adds."""
-    config = model.config.get_text_config()
-    return config.num_hidden_layers, config.hidden_size
-
-
-def decoder_layers(model: Any) -> nn.ModuleList:
-    depth, _ = shape_of(model)
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.ModuleList) and len(module) == depth:
-            return module
-    raise ReflctrlError(f"cannot steer {type(model).__name__}: it has no list of decoder layers")
+from ..options import SITES
+from .direction import Direction
+from .gate import share_of_strength
+from .layers import decoder_layers, site_modules
 
 
 class Sites:
-    """What each attention and MLP sublayer adds to the residual stream.
+    """Call `prepare` before a forward pass. Rows are the pass's tokens, flattened."""
 
-    Set `gains` and `rows_to_read` before a forward pass. Rows are the pass's tokens, flattened.
-    """
-
-    def __init__(self, model: Any, vectors: Tensor | None) -> None:
+    def __init__(self, model: Any, direction: Direction | None) -> None:
         self._layers = [
-            (_site_modules(layer), getattr(layer, "residual_multiplier", 1.0))  # Granite scales
+            (site_modules(layer), getattr(layer, "residual_multiplier", 1.0))  # Granite scales
             for layer in decoder_layers(model)
         ]
         self.depth = len(self._layers)
         self._device = model.device
-        self.vectors = (
-            None if vectors is None else vectors.to(self._device)
-        )  # [site, layer, hidden]
-        self.gains: Tensor | None = None  # [rows, site, layer]
-        self.rows_to_read: Tensor | None = None
         self._read: dict[tuple[int, int], Tensor] = {}
+        self.use(direction)
+        self.prepare()
 
-    def use(self, vectors: Tensor) -> None:
-        """In place, because a captured graph holds their address."""
-        if self.vectors is None:
-            self.vectors = vectors.to(self._device, copy=True)
-        else:
-            self.vectors.copy_(vectors)
+    def use(self, direction: Direction | None) -> None:
+        self.direction = direction
+        gate = direction and direction.gate
+        self._vectors = direction.kinds.to(self._device) if direction else torch.empty(0)
+        self._gate_weights = gate.weights.to(self._device) if gate else torch.empty(0)
+        self._gate_bias = torch.tensor(gate.bias if gate else 0.0, device=self._device)
+
+    def prepare(
+        self,
+        gains: Tensor | None = None,
+        settled_gains: Tensor | None = None,
+        read_gate: bool = False,
+        rows_to_read: Tensor | None = None,
+    ) -> None:
+        """Gains are `[rows, site, layer, kind]`. With `read_gate`, the pass sets `settled`."""
+        self._gains, self._settled_gains, self._rows_to_read = gains, settled_gains, rows_to_read
+        self._gate_depth = len(self._gate_weights) if read_gate else 0
+        self._logit = self._gate_bias
+        self.settled: Tensor | None = None  # [rows]
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -91,11 +64,26 @@ class Sites:
 
     def _visit(self, site: int, layer: int, scale: float, _m: Any, _args: Any, result: Any) -> Any:
         output = result[0] if isinstance(result, tuple) else result
-        if self.rows_to_read is not None:
-            self._read[site, layer] = output.flatten(end_dim=-2)[self.rows_to_read].float() * scale
-        if self.gains is None or self.vectors is None:
+        rows, gains = output.flatten(end_dim=-2), self._gains
+        if self._rows_to_read is not None:
+            self._read[site, layer] = rows[self._rows_to_read].float() * scale
+        if layer < self._gate_depth:
+            own = rows.to(self._device, torch.float32)
+            self._logit = torch.addmv(self._logit, own, self._gate_weights[layer], alpha=scale)
+            if (layer, site) == (self._gate_depth - 1, len(SITES) - 1):
+                self._finish_gate()
+        if gains is None:
             return None
-        gains = self.gains[:, site, layer].view(*output.shape[:-1], 1).to(output.device)
-        vector = self.vectors[site, layer].to(output.device)
-        output = torch.addcmul(output, gains, vector, value=1 / scale).to(output.dtype)
+        factors = (
+            each.to(output.device) for each in (gains[:, site, layer], self._vectors[site, layer])
+        )
+        output = (
+            torch.addmm(rows.float(), *factors, alpha=1 / scale).to(output.dtype).view_as(output)
+        )
         return (output, *result[1:]) if isinstance(result, tuple) else output
+
+    def _finish_gate(self) -> None:
+        self.settled = self._logit.sigmoid()
+        if self._settled_gains is not None:
+            added = share_of_strength(self.settled).view(-1, 1, 1, 1) * self._settled_gains
+            self._gains = added if self._gains is None else self._gains + added

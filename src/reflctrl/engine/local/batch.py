@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +11,15 @@ from torch import Tensor
 from ...steering.rule import Rule
 from .sequence import Chunk
 
-Output = tuple[Tensor, Tensor | None]  # the logits of `Batch.sampled`, the readings of `Batch.read`
 Kind = TypeVar("Kind")
+
+
+class Output(NamedTuple):
+    """Of the rows in a batch's `sampled`, `read` and `gated`."""
+
+    logits: Tensor
+    activations: Tensor | None = None
+    settled: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -25,8 +32,10 @@ class Batch:
     owners: Tensor  # [rows]: the chunk
     tables: Tensor  # [chunks, blocks]: where each chunk's sequence is cached
     sampled: Tensor  # the rows that need logits
-    read: Tensor | None  # the rows whose activations are wanted
-    gains: Tensor | None  # [rows, site, layer]
+    read: Tensor | None = None  # the rows whose activations are wanted
+    gated: Tensor | None = None  # the rows at which the gate is read
+    gains: Tensor | None = None  # [rows, site, layer, kind]
+    settled_gains: Tensor | None = None  # likewise
 
     @classmethod
     def of(cls, chunks: list[Chunk], rule: Rule, depth: int) -> "Batch":
@@ -49,7 +58,7 @@ class Batch:
             torch.from_numpy(tables),
             torch.tensor(sampled, dtype=torch.long),
             _rows_to_read(chunks, rule, owners, positions),
-            _gains(chunks, rule, owners, positions, depth),
+            *_steering(chunks, rule, owners, positions, depth),
         )
 
     def tensors(self) -> dict[str, Tensor]:
@@ -60,30 +69,45 @@ class Batch:
         moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
         return replace(self, **moved)  # type: ignore[arg-type]
 
-    def by_chunk(self, readings: Tensor | None) -> list[dict[int, Tensor]]:
-        """Each chunk's share of the readings, by position."""
-        shares: list[dict[int, Tensor]] = [{} for _ in self.spans]
-        if self.read is not None and readings is not None:
-            for row, reading in zip(self.read, readings.cpu(), strict=True):
-                shares[self.owners[row]][int(self.positions[row])] = reading.clone()
-        return shares
+    def hand_out(self, output: Output, chunks: list[Chunk]) -> None:
+        """Give each chunk what was read at its positions."""
+        if self.read is not None and output.activations is not None:
+            for row, reading in zip(self.read, output.activations.cpu(), strict=False):
+                chunks[self.owners[row]].activations[int(self.positions[row])] = reading.clone()
+        if self.gated is not None and output.settled is not None:
+            for row, settled in zip(self.gated, output.settled.tolist(), strict=False):
+                chunks[self.owners[row]].settled[int(self.positions[row])] = settled
 
 
-def _gains(
+def _steering(
     chunks: list[Chunk], rule: Rule, owners: Tensor, positions: Tensor, depth: int
-) -> Tensor | None:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """`gated`, `gains` and `settled_gains`. Most passes have none, and run without hooks."""
     controls = [chunk.sequence.request.control for chunk in chunks]
-    kinds = [control.where if control.strength else None for control in controls]
-    if not any(kinds):
-        return None
+    if not any(control.steers or control.gated for control in controls):
+        return None, None, None
     states = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
     generated = positions >= torch.tensor([c.sequence.prompt_length for c in chunks])[owners]
-    steered = _each_by_its_kind(kinds, owners, lambda where: rule.steered(where, states, generated))
-    if not steered.any():  # as in most passes, which then run without hooks
-        return None
-    own = np.array([controls[owner].gains(depth) for owner in owners[steered].tolist()], np.float32)
-    gains = torch.zeros(len(owners), *own.shape[1:], dtype=torch.float32)
-    return gains.index_put_((steered,), torch.from_numpy(own))
+    gated = torch.tensor([c.gated for c in controls])[owners] & rule.gated(states, generated)
+
+    def gains(strengths: list[float]) -> Tensor | None:
+        kinds = [
+            c.where if strength else None for c, strength in zip(controls, strengths, strict=True)
+        ]
+        rows = _each_by_its_kind(
+            kinds, owners, lambda where: rule.steered(where, states, generated)
+        )
+        if not rows.any():
+            return None
+        own = np.array([strengths[n] * controls[n].places(depth) for n in owners[rows].tolist()])
+        zeros = torch.zeros(len(owners), *own.shape[1:], dtype=torch.float32)
+        return zeros.index_put_((rows,), torch.from_numpy(own))
+
+    return (
+        gated.nonzero()[:, 0] if gated.any() else None,
+        gains([control.strength for control in controls]),
+        gains([control.settled_strength for control in controls]),
+    )
 
 
 def _rows_to_read(

@@ -5,8 +5,6 @@ from collections import Counter
 from hashlib import blake2b
 from itertools import takewhile
 
-import numpy as np
-
 BLOCK = 32  # tokens
 
 
@@ -14,13 +12,9 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
-def prefix_keys(tokens: list[int]) -> list[bytes]:
-    """For each full block, a digest of all the tokens up to its end."""
-    digest, keys = blake2b(digest_size=16), []
-    for block in np.array(tokens[: len(tokens) // BLOCK * BLOCK]).reshape(-1, BLOCK):
-        digest.update(block.tobytes())
-        keys.append(digest.digest())
-    return keys
+def block_key(origin: object, tokens: list[int]) -> bytes:
+    """`origin` is all else that decides the block's contents, such as the key before it."""
+    return blake2b(repr((origin, tokens)).encode(), digest_size=16).digest()
 
 
 class BlockPool:
@@ -33,7 +27,7 @@ class BlockPool:
         self._holders: Counter[int] = Counter()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._idle: dict[int, None] = {}  # prompt blocks that nobody holds, oldest first
+        self._idle: dict[int, None] = {}  # published blocks that nobody holds, oldest first
 
     @property
     def available(self) -> int:
@@ -51,12 +45,12 @@ class BlockPool:
         return block
 
     def publish(self, key: bytes, block: int) -> None:
-        """Offer a block of prompt to later requests."""
+        """Offer a block to later requests."""
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
 
     def share(self, keys: list[bytes]) -> list[int]:
-        """Hold the longest published run of a prompt's blocks."""
+        """Hold the longest published run of a sequence's blocks."""
         blocks = [self._by_key[key] for key in takewhile(self._by_key.__contains__, keys)]
         for block in blocks:
             self._idle.pop(block, None)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import ReflctrlError
 from ...reasoning.chat import ChatFormat
-from ...steering.direction import missing_direction
+from ...steering.direction import Direction
+from ...steering.efforts import check_control
 from ...steering.identity import Identity, fingerprint
+from ...steering.layers import shape_of
 from ...steering.rule import Rule
-from ...steering.sites import shape_of
 from ..protocol import Request, Update
 from . import checkpoint
 from .batch import Batch
@@ -29,7 +29,7 @@ class LocalEngine:
     """Takes over `model`, whose layers it may replace. Safe to call from several threads."""
 
     def __init__(
-        self, model: Any, chat: ChatFormat, vectors: Tensor | None, settings: Settings
+        self, model: Any, chat: ChatFormat, direction: Direction | None, settings: Settings
     ) -> None:
         config = model.config.get_text_config()
         self.rule = Rule(chat, config.vocab_size)
@@ -38,39 +38,38 @@ class LocalEngine:
         self.sampling = checkpoint.default_sampling(model)
         self.stop_tokens = checkpoint.stop_tokens(model, chat.tokenizer)
         self.precision = "int8" if settings.int8 else str(model.dtype).removeprefix("torch.")
-        self._context = getattr(config, "max_position_embeddings", sys.maxsize)
-        prepared = prepare(model, vectors, settings)
+        self.context = getattr(config, "max_position_embeddings", sys.maxsize)
+        prepared = prepare(model, direction, settings)
         self._runner, self._sites, self._rough = prepared.runner, prepared.sites, prepared.rough
         self._scheduler = Scheduler(prepared.limits)
         self.max_batch = settings.max_batch
         self._lock = threading.RLock()
 
-    def use(self, vectors: Tensor) -> None:
+    def use(self, direction: Direction) -> None:
         with self._lock:
-            self._sites.use(vectors)
+            self._sites.use(direction)
+            self._forget_cache()  # it holds steered responses, and graphs hold the old vectors
 
     def check(self, request: Request) -> None:
         given = len(request.prompt) + len(request.replay)
         if not request.prompt:
             raise ReflctrlError("the prompt is empty")
-        if given + bool(request.max_tokens) > self._context:
+        if given + bool(request.max_tokens) > self.context:
             raise ReflctrlError(
                 f"the {'trace' if request.replay else 'prompt'} has {given:,} tokens, but the "
-                f"context of {self.identity.name} holds {self._context:,}, response included"
+                f"context of {self.identity.name} holds {self.context:,}, response included"
             )
-        length = min(given + request.max_tokens, self._context)
+        length = min(given + request.max_tokens, self.context)
         if length > (room := self._scheduler.limits.blocks * BLOCK):
             raise ReflctrlError(
                 f"the request may reach {length:,} tokens, but there is memory to cache {room:,}; "
                 "lower --max-tokens or free some memory"
             )
-        if request.control.strength and self._sites.vectors is None:
-            raise missing_direction(self.identity.name)
-        request.control.gains(self._sites.depth)
+        check_control(request.control, self._sites.direction, self.identity.name, self.shape[0])
 
     def submit(self, request: Request, deliver: Callable[[Update], None]) -> Hashable:
         self.check(request)
-        sequence = Sequence(request, deliver, self.rule, self._context)
+        sequence = Sequence(request, deliver, self.rule, self.context)
         with self._lock:
             self._scheduler.waiting.append(sequence)
         return sequence
@@ -89,12 +88,15 @@ class LocalEngine:
                     for sequence, update in self._advance(chunks):
                         if update.finish_reason:
                             self._scheduler.remove(sequence)
-                        if update.tokens or update.activations or update.finish_reason:
+                        if any(vars(update).values()):
                             sequence.deliver(update)
             except BaseException:
-                self._scheduler.forget_cache()
-                self._runner.forget_cache()
+                self._forget_cache()
                 raise
+
+    def _forget_cache(self) -> None:
+        self._scheduler.forget_cache()
+        self._runner.forget_cache()
 
     def _guess(self, chunks: list[Chunk]) -> None:
         chunks = [chunk for chunk in chunks if chunk.spare]
@@ -108,9 +110,9 @@ class LocalEngine:
 
     def _advance(self, chunks: list[Chunk]) -> list[tuple[Sequence, Update]]:
         batch = Batch.of(chunks, self.rule, self._sites.depth)
-        logits, readings = self._runner.forward(chunks, batch)
-        results = zip(chunks, choose_tokens(chunks, logits), batch.by_chunk(readings), strict=True)
+        output = self._runner.forward(chunks, batch)
+        batch.hand_out(output, chunks)
         return [
-            (chunk.sequence, chunk.sequence.advance(chunk, tokens, reading, self.stop_tokens))
-            for chunk, tokens, reading in results
+            (chunk.sequence, chunk.sequence.advance(chunk, tokens, self.stop_tokens))
+            for chunk, tokens in zip(chunks, choose_tokens(chunks, output.logits), strict=True)
         ]

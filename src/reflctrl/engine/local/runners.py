@@ -49,11 +49,15 @@ AttentionInterface.register("reflctrl", _paged_attention)
 
 
 def _steered(sites: Sites, batch: Batch, forward: Callable[[], Tensor]) -> Output:
-    if batch.gains is None and batch.read is None:
-        return forward(), None
-    sites.gains, sites.rows_to_read = batch.gains, batch.read
+    if all(part is None for part in (batch.read, batch.gated, batch.gains)):
+        return Output(forward())
+    sites.prepare(batch.gains, batch.settled_gains, batch.gated is not None, batch.read)
     with sites.attached():
-        return forward(), None if batch.read is None else sites.take_readings()
+        logits = forward()
+    activations = None if batch.read is None else sites.take_readings()
+    return Output(
+        logits, activations, None if sites.settled is None else sites.settled[batch.gated]
+    )
 
 
 class PagedRunner:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from ...errors import ReflctrlError
+from ...reasoning.phases import Phase
+from ...steering import loops
 from ..protocol import Sampling
 from .sequence import Chunk
 
@@ -28,11 +30,9 @@ def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
         sequence, request = chunk.sequence, chunk.sequence.request
         count = end - sequence.prompt_length
         if (penalty := request.sampling.repetition_penalty) != 1:
-            seen = sequence.tokens[: chunk.start] + chunk.tokens[: end - chunk.start]
-            penalise_repeats(logits[row], seen, penalty)
+            penalise_repeats(logits[row], chunk.history(end), penalty)
         if request.control.constrains:
-            place = torch.tensor([chunk.states[end - chunk.start], count])
-            logits[row] = sequence.rule.constrain(request.control, logits[row], *place)
+            _constrain(logits[row], chunk, end)
         groups[request.sampling][row] = random.Random(f"{request.seed} {count}").random()
 
     tokens: dict[int, int] = {}
@@ -41,6 +41,22 @@ def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
         tokens.update(zip(draws, sample(rows, sampling, list(draws.values())), strict=True))
     in_order = (tokens[row] for row in range(len(ends)))
     return [list(islice(in_order, chunk.samples)) for chunk in chunks]
+
+
+def _constrain(logits: Tensor, chunk: Chunk, end: int) -> None:
+    """The host knows where the rule could have something to say, and asks it only there."""
+    sequence, control, rule = chunk.sequence, chunk.sequence.request.control, chunk.sequence.rule
+    state, count = chunk.states[end - chunk.start], end - sequence.prompt_length
+    if rule.phase(state) is not Phase.THINKING:
+        return
+    settled = chunk.settled.get(end - 1)
+    ends = settled and rule.exits(control, logits, torch.tensor(state), torch.tensor(settled))
+    if not ends and control.end_loops and loops.is_checked(count):
+        ends = loops.is_looping(torch.tensor(chunk.history(end)[sequence.prompt_length :]))
+    if ends:
+        sequence.deadline = min(sequence.deadline, count)
+    if (due := count >= sequence.deadline) or control.nowait:
+        logits[:] = rule.constrain(control, logits, torch.tensor(state), torch.tensor(due))
 
 
 def penalise_repeats(logits: Tensor, seen: list[int], penalty: float) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from .blocks import BLOCK, BlockPool, blocks_for, prefix_keys
+from .blocks import BLOCK, BlockPool, blocks_for
 from .sequence import Chunk, Sequence
 
 
@@ -19,8 +19,8 @@ class Limits:
 class Scheduler:
     """First come, first served. When memory runs out, the newest waits and is recomputed later.
 
-    Only prompt blocks are shared. Prompts are never steered, so nothing steered can reach another
-    request.
+    Prompts are never steered, so all share their blocks. A response's blocks are shared only on
+    request, and only with those that are steered alike.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -41,10 +41,7 @@ class Scheduler:
                 if len(chunks) == len(self.running):
                     break
                 continue
-            # Published before they are computed: within a pass, each layer stores all its keys
-            # and values before any token attends.
-            for index in range(start // BLOCK, min(chunk.end // BLOCK, len(sequence.prefix_keys))):
-                self.pool.publish(sequence.prefix_keys[index], sequence.blocks[index])
+            self._publish(sequence, chunk.end)
             chunks.append(chunk)
             room -= len(chunk.tokens)
         self._share_spare_rows(chunks)
@@ -55,10 +52,11 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.own_cache = [], 0, None
+        sequence.blocks, sequence.own_cache = [], None
+        sequence.computed = sequence.published = 0
 
     def forget_cache(self) -> None:
-        """After an interrupted pass, which may have left published blocks unwritten."""
+        """As after an interrupted pass, which may have left published blocks unwritten."""
         while self.running:
             self._preempt(self.running[-1])
         self.pool = BlockPool(self.limits.blocks)
@@ -67,10 +65,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return False
         sequence = self.waiting[0]
-        if self.limits.share_prompts:
-            # The prompt's last token is always computed, for its logits.
-            sequence.prefix_keys = prefix_keys(sequence.tokens[: sequence.prompt_length - 1])
-        shared = self.pool.share(sequence.prefix_keys)
+        shared = self.pool.share(sequence.keys() if self.limits.share_prompts else [])
         # A spare block for each running sequence keeps a newcomer from being preempted at once.
         needed = blocks_for(len(sequence.tokens)) - len(shared) + len(self.running)
         if needed > self.pool.available:
@@ -79,6 +74,13 @@ class Scheduler:
         sequence.blocks, sequence.computed = shared, len(shared) * BLOCK
         self.running.append(self.waiting.popleft())
         return True
+
+    def _publish(self, sequence: Sequence, end: int) -> None:
+        """Before they are computed: in a pass, a layer stores all its keys before any attends."""
+        if self.limits.share_prompts:
+            for key in sequence.keys()[sequence.published : end // BLOCK]:
+                self.pool.publish(key, sequence.blocks[sequence.published])
+                sequence.published += 1
 
     def _reserve(self, sequence: Sequence, length: int) -> bool:
         missing = blocks_for(length) - len(sequence.blocks)

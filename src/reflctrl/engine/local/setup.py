@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...errors import ReflctrlError
 from ...options import DEFAULT_MAX_BATCH, require_count
+from ...steering.direction import Direction
 from ...steering.sites import Sites
 from .attention import CacheTypes, LayerCache, TorchCache
 from .blocks import BLOCK, blocks_for
@@ -73,12 +73,12 @@ def warm_up(settings: Settings) -> None:
         normalise(np.ones((1, 1), np.float32), np.ones(1, np.float32), 0.0)
 
 
-def prepare(model: Any, vectors: Tensor | None, settings: Settings) -> Prepared:
+def prepare(model: Any, direction: Direction | None, settings: Settings) -> Prepared:
     paged = can_page(model.config)
     types = _cache_types(model, settings.int8 and paged)
     dense = all(parameter.ndim <= 2 for parameter in model.parameters())  # experts are stacked
     backend = (_on_cpu if settings.device.type == "cpu" else _on_gpu)(model, settings, paged, dense)
-    sites = Sites(model, vectors)
+    sites = Sites(model, direction)
 
     memory = settings.cache_bytes or spare_memory(settings.device, backend.mapped_bytes)
     blocks = max(memory, 0) // (BLOCK * bytes_per_token(model.config, types))

@@ -49,7 +49,10 @@ class Drawing(NamedTuple):
 def draw(study: Study) -> list[Drawing]:
     arms = study.arms
     stepwise, everywhere = main_curve(arms), main_curve(arms, "all-token")
-    baselines = [arm for arm in arms if not arm.control.strength and arm != Arm()]
+    efforts = [arm for arm in arms if arm.effort]
+    sentences = [arm for arm in main_curve(arms, "sentence") if arm != Arm()]
+    baselines = [a for a in arms if not a.control.strength and not a.effort and a != Arm()]
+    baselines += sentences
     ranged = [arm for arm in arms if arm.control.layers and arm.control.where == "step"]
     layered = ranged + [a for a in arms if any(a == _on_default_layers(r) for r in ranged)]
     depth = study.manifest.settings["layers"]
@@ -61,7 +64,10 @@ def draw(study: Study) -> list[Drawing]:
     def by_tokens(figure: Figure, points: Points) -> None:
         panels = figure.subplots(1, 2, sharey=True)
         for axes, name in zip(panels, ("thinking_tokens", "total_tokens"), strict=True):
-            _against_tokens(axes, name, stepwise, points, "stepwise, by strength", "o-")
+            label = "stepwise, by strength" if len(stepwise) > 1 else "unsteered"
+            _against_tokens(axes, name, stepwise, points, label, "o-")
+            if efforts:
+                _against_tokens(axes, name, efforts, points, "by effort", "h-")
             for index, arm in enumerate(baselines):
                 _against_tokens(
                     axes, name, [arm], points, arm.name, _MARKERS[index % len(_MARKERS)]
@@ -92,7 +98,7 @@ def draw(study: Study) -> list[Drawing]:
 
     wanted: list[tuple[int, str, list[Arm], Callable[[Figure, Points], None]]] = [
         (2, "Accuracy and reflection by strength", stepwise, by_strength),
-        (3, "Accuracy against tokens", stepwise + baselines, by_tokens),
+        (3, "Accuracy against tokens", stepwise + efforts + baselines, by_tokens),
         (4, "Stepwise against all-token steering", stepwise + everywhere, by_place),
         (5, "Skipping layers", layered, by_layers),
     ]
@@ -135,8 +141,8 @@ def _against_tokens(
     for each in bars:
         each.set_alpha(0.4)
     for arm, place in zip(curve, zip(x, y, strict=True), strict=True):
-        if len(curve) > 1:
-            text = f"{arm.control.strength:g}"
+        if len(curve) > 1 or arm.effort:
+            text = arm.effort or f"{arm.control.strength:g}"
             axes.annotate(text, place, (4, 5), textcoords="offset points", fontsize=8)
     _label(axes.xaxis, name)
     _label(axes.yaxis, "accuracy")

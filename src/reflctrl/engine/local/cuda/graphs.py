@@ -35,7 +35,7 @@ class Graphs:
         self._graphs, self._pool = {}, None
 
     def replay(self, compute: Callable[[Batch], Output], batch: Batch) -> Output:
-        """`compute(batch)`. The result is overwritten by the next replay."""
+        """`compute(batch)`, with padding after its readings. The next replay overwrites it."""
         rows = len(batch.tokens)
         rows = 1 << (rows - 1).bit_length() if rows < 16 else rows + -rows % 16
         # Steering and reading have graphs of their own, so passes without them pay nothing.
@@ -49,10 +49,7 @@ class Graphs:
             self._graphs[key] = _Graph(inputs, *self._capture(lambda: compute(inputs)))
         graph = self._graphs[key]
         graph.replay()
-        logits, readings = graph.outputs
-        if readings is not None and batch.read is not None:
-            readings = readings[: len(batch.read)]
-        return logits[: len(batch.sampled)], readings
+        return graph.outputs._replace(logits=graph.outputs.logits[: len(batch.sampled)])
 
     def _blank(self, batch: Batch, rows: int) -> Batch:
         blanks = {

@@ -1,0 +1,92 @@
+"""Finding where in a trace the answer settled, and fitting the gate to recognise such places."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...engine.protocol import Request, Update
+from ...errors import TooLittleData
+from ...evaluation.grading import mark
+from ...reasoner import Reasoner
+from ...steering.gate import Gate
+from ..regression import FOLDS, regress
+from .inquiry import Inquiry, Thinking, forced_answer
+
+Examples = dict[str, np.ndarray]  # a trace's `features`, `settled` and `positions`, by sentence
+
+_DEPTHS = (0.4, 0.5, 0.6)  # as shares of the layers; the rest are left for the gate to steer
+_MOST_EXAMPLES = 64  # from one trace, so that long ones do not swamp the others
+_PARTS = 4  # into which each round of trials cuts the stretch that is in doubt
+
+
+def depths(layers: int) -> list[int]:
+    return sorted({max(round(share * layers), 1) for share in _DEPTHS})
+
+
+class _Reading(Thinking):
+    """Keeps the sum of the outputs up to each of the depths, at each sentence's end."""
+
+    def __init__(self, reasoner: Reasoner, request: Request) -> None:
+        super().__init__(reasoner, replace(request, capture="sentence-end"))
+        self.features: dict[int, Tensor] = {}
+
+    def take(self, update: Update) -> bool:
+        for position, outputs in update.activations.items():
+            sums = outputs.sum(0).cumsum(0)
+            # The largest activations of some models would overflow 16 bits.
+            kept = sums[[depth - 1 for depth in depths(len(sums))]].clamp(-6e4, 6e4)
+            self.features[position] = kept.half()
+        return super().take(update)
+
+
+def label_trace(reasoner: Reasoner, request: Request) -> Inquiry[Examples]:
+    """A sentence's end is settled if the answer forced there, and later, is the trace's last.
+
+    A few rounds of trials close in on the last place where it is another. Trying every sentence
+    would cost more than the trace did.
+    """
+    yield (run := _Reading(reasoner, request))
+    ends = [position for position in run.features if run.transcript.ends_sentence(position)]
+    final = (yield from forced_answer(reasoner, run, len(run.tokens))) if ends else None
+    if final is None:
+        return {}
+    unsettled, settled = -1, len(ends)
+    while settled - unsettled > 1:
+        cuts = {unsettled + (settled - unsettled) * part // _PARTS for part in range(_PARTS)}
+        for trial in sorted(cuts - {unsettled}, reverse=True):
+            answer = yield from forced_answer(reasoner, run, ends[trial] + 1)
+            if answer is None or not mark(f"\\boxed{{{answer}}}", final).correct:
+                unsettled = trial
+                break
+            settled = trial
+    every = list(run.features)
+    positions = np.unique(np.take(every, np.linspace(0, len(every) - 1, _MOST_EXAMPLES, dtype=int)))
+    return {
+        "features": np.stack([run.features[position].numpy() for position in positions]),
+        # A decimal point is never settled, so that the gate learns to steer none.
+        "settled": np.isin(positions, ends[settled:]),
+        "positions": positions,
+    }
+
+
+def fit_gate(traces: list[Examples], layers: int) -> Gate:
+    labelled = [trace for trace in traces if trace]
+    settling = sum(trace["settled"].any() for trace in labelled)
+    working = sum(not trace["settled"].all() for trace in labelled)
+    if min(settling, working) < FOLDS:
+        raise TooLittleData(
+            f"too few traces to fit the gate: of {len(traces)}, {len(labelled)} led to a short "
+            f"answer, {settling} had sentences after it was settled and {working} before, and each "
+            f"kind needs {FOLDS}. Use more questions that have a short answer and take some thought"
+        )
+    features = np.concatenate([trace["features"] for trace in labelled], dtype=np.float32)
+    questions = np.repeat(range(len(labelled)), [len(trace["settled"]) for trace in labelled])
+    settled = np.concatenate([trace["settled"] for trace in labelled])
+    weights, bias = regress(
+        features.reshape(len(features), -1), settled, questions, np.logspace(-4, -1, 4)
+    )
+    # A layer's output counts in the sum up to each depth that lies beyond it.
+    within = np.arange(max(depths(layers)))[:, None] < depths(layers)
+    return Gate(torch.from_numpy(within @ weights.reshape(features.shape[1:])).float(), bias)
