@@ -27,10 +27,13 @@ def watch(*arguments: str) -> tuple[float, float, float]:
 
 
 def measure_all(description: str, *measures: Callable[[], dict]) -> None:
-    """Take the measures that the results file lacks, and print them all."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("results", type=Path)
-    path = parser.parse_args().results
+    measure_missing(parser.parse_args().results, *measures)
+
+
+def measure_missing(path: Path, *measures: Callable[[], dict]) -> None:
+    """Take the measures that the results file lacks, and print them all."""
     for measure in measures:
         if all(row["measure"] != measure.__name__ for row in read(path)):
             append(path, {"measure": measure.__name__, "figures": measure()})

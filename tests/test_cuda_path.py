@@ -10,6 +10,7 @@ import tiny
 import torch
 from test_engine_batching import CONTROLS, QUESTIONS
 from test_engine_logits import assert_matches_transformers
+from test_gate import EXIT, seeker
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -163,6 +164,18 @@ def test_graphs_follow_steering_capture_and_a_growing_cache(request, monkeypatch
     assert replayed_tokens == tokens
     assert replayed_sums == pytest.approx(sums, abs=0.01)
     assert 1 < len(captures) < 45
+
+
+def test_the_gate_runs_inside_graphs(request, monkeypatch):
+    def run(reasoner):
+        responses = reasoner.generate(QUESTIONS, control=EXIT, max_tokens=40, seed=1)
+        return [r.thinking for r in responses], [n for r in responses for n in r.settled if n]
+
+    texts, readings = run(seeker())
+    captures = request.getfixturevalue("captures")
+    use_reference_attention(monkeypatch)
+    assert run(seeker(device=DEVICE)) == (texts, pytest.approx(readings, abs=1e-4))
+    assert captures and min(readings) < 0.5 < max(readings)
 
 
 def test_the_kernels_compile_for_a_gpu(tmp_path):

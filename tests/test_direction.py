@@ -7,7 +7,7 @@ import tiny
 import torch
 from safetensors.torch import save_file
 
-from reflctrl import Direction, ReflctrlError
+from reflctrl import Control, Direction, ReflctrlError
 from reflctrl.steering.control import default_layers
 from reflctrl.steering.direction import Probe
 from reflctrl.steering.identity import Identity
@@ -43,6 +43,23 @@ def test_a_version_2_file_opens():
     direction = Direction.load(Path(__file__).parent / "fixtures/direction-v2.safetensors")
     assert direction.attn.tolist() == [[1, 2, 3], [4, 5, 6]]
     assert direction.probe == Probe((0.5, -1.0, 2.0, 0.25), -3.0)
+
+
+def test_a_version_3_file_opens():
+    direction = Direction.load(Path(__file__).parent / "fixtures/direction-v3.safetensors")
+    assert direction.sentence.flatten().tolist() == list(range(12))
+    assert (direction.gate.weights.tolist(), direction.gate.bias) == ([[7, 8, 9]], -0.5)
+    low = Control(
+        where="sentence", layers=[1], settled_strength=-1, exit_above=0.75, end_loops=True
+    )
+    assert (direction.efforts, direction.tuning) == ({"low": low}, {"held_out_questions": 2})
+
+
+def test_damage_to_a_level_is_noticed(tmp_path):
+    tiny.tuned().save(path := tmp_path / "d")
+    path.write_bytes(path.read_bytes().replace(b" 0.9,", b" 0.1,"))
+    with pytest.raises(ReflctrlError, match="checksum"):
+        Direction.load(path)
 
 
 def test_bare_tensors_open(tmp_path):

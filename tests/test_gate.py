@@ -57,7 +57,9 @@ def test_the_engine_and_steer_compute_the_reference(strength, settled_strength):
 
     readings = {k: v for _, new in Job(reasoner.engine, [request]) for k, v in new.settled.items()}
     read = [end for end in ends if end < len(tokens) - 1 and settled_strength]
-    assert readings == pytest.approx({end - len(prompt): float(settled[end]) for end in read}, abs=1e-4)
+    assert readings == pytest.approx(
+        {end - len(prompt): float(settled[end]) for end in read}, abs=1e-4
+    )
 
 
 def test_the_thinking_ends_at_the_first_sentence_end_after_the_answer_is_found():

@@ -68,7 +68,9 @@ def test_trials_find_where_the_answer_settled_and_reuse_the_trace():
         assert examples["settled"].tolist() == expected
     assert np.ptp(np.concatenate([each["settled"] for each in labelled]).astype(int)) == 1
     trials = [c for chunks in passes for c in chunks if c.sequence.request.replay]
-    assert max(len(chunk.tokens) for chunk in trials) < 64 < max(map(len, tokens))  # a block, and the lead
+    assert (
+        max(len(chunk.tokens) for chunk in trials) < 64 < max(map(len, tokens))
+    )  # a block, and the lead
 
 
 def test_forked_candidates_equal_runs_of_their_own():

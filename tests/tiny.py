@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -217,6 +218,18 @@ def seeker():
     first.self_attn.k_proj.weight[7, 5] = first.self_attn.o_proj.weight[6, 0] = 2
     first.self_attn.v_proj.weight[0, 5] = 1
     return built
+
+
+def reciter(pieces, chat_template=OPENED):
+    """A model that always writes these pieces, and its tokenizer. Single characters go by bytes."""
+    own = tokenizer(chat_template, words=tuple(piece for piece in pieces if len(piece) > 1))
+    tokens = [own.encode(piece, add_special_tokens=False) for piece in (*pieces, "<|stop|>")]
+    built, features = model(max_position_embeddings=4096), torch.eye(HIDDEN)
+    built.model.embed_tokens.weight[:], built.lm_head.weight[:] = 999 * features[0], 0
+    for place, token in enumerate(chain(*tokens)):
+        built.lm_head.weight[token] = 9 * features[place]
+        built.model.embed_tokens.weight[token] = 999 * features[place + 1]
+    return built, own
 
 
 def tuned(seed=0):

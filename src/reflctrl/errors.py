@@ -5,6 +5,10 @@ class ReflctrlError(ValueError):
     """Something the caller can put right. The message is one line that names the cause."""
 
 
+class ContextExceeded(ReflctrlError):
+    """A prompt or a trace is longer than the model can read."""
+
+
 class TooLittleData(ReflctrlError):
     """The responses hold too few examples of a kind to learn from."""
 

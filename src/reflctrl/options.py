@@ -10,6 +10,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 DEFAULT_MAX_TOKENS = 8192
 DEFAULT_STRENGTH = -0.48
 DEFAULT_MAX_BATCH = 64
+DEFAULT_MAX_QUEUE = 256
 DEFAULT_ACCURACY_DROP = 1.0  # points
 # For templates that write the date, so that a fit or a run repeats, and resumes, on another day.
 PROMPT_DATE = datetime.date(2026, 1, 1)

@@ -141,6 +141,7 @@ class Reasoner:
         temperature: float | None = None,
         top_p: float | None = None,
         date: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[Request]:
         """The engine's requests, all checked, so that a bad one fails before any work is done."""
         require_count("max_tokens", max_tokens, 1)
@@ -151,6 +152,7 @@ class Reasoner:
         )
         count, requests = len(conversations), []
         repeats: Counter[Any] = Counter()
+        written: tuple[Conversation, bool] | None = None
         for conversation, own_seed, *choice in zip(
             conversations,
             _one_each("seed", secrets.randbits(64) if seed is None else seed, count),
@@ -165,8 +167,10 @@ class Reasoner:
             origin = f"{own_seed} {conversation}"
             digest = blake2b(f"{repeats[origin, own_control]} {origin}".encode(), digest_size=8)
             repeats[origin, own_control] += 1
-            # A tenth of the size of a list, which counts when there are thousands.
-            prompt = array("i", self.chat.prompt(conversation, own_control.think, date))
+            if written != (conversation, own_control.think):
+                written = conversation, own_control.think
+                # A tenth of the size of a list, which counts when there are thousands.
+                prompt = array("i", self.chat.prompt(*written, date, variables))
             request = Request(
                 prompt, max_tokens, own_control, sampling, int.from_bytes(digest.digest())
             )
@@ -188,15 +192,18 @@ class Reasoner:
             if index not in transcripts:
                 transcripts[index] = self.transcript(requests[index])
             transcripts[index].extend(update.tokens, update.finish_reason)
-            transcripts[index].note_settled(update.settled)
-            if self.direction and requests[index].capture == "closing-tag":
-                for outputs in update.activations.values():
-                    transcripts[index].confidence = self.direction.confidence(outputs)
+            self.note_readings(transcripts[index], requests[index], update)
             on_update(index, update)
             if update.finish_reason:
                 yield index, transcripts.pop(index).response()
             elif partial:
                 yield index, transcripts[index].response()
+
+    def note_readings(self, transcript: Transcript, request: Request, update: Update) -> None:
+        transcript.note_settled(update.settled)
+        if self.direction and request.capture == "closing-tag":
+            for outputs in update.activations.values():
+                transcript.confidence = self.direction.confidence(outputs)
 
     def transcript(self, request: Request) -> Transcript:
         rule = self.engine.rule

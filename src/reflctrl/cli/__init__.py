@@ -12,6 +12,7 @@ from .fit import fit
 from .probe import probe
 from .report import report
 from .reproduce import reproduce
+from .serve import serve
 from .tune import tune
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app.command()(report)
 app.command()(probe)
 app.command()(analyze)
 app.command()(reproduce)
+app.command()(serve)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import islice
 
+from ..errors import ReflctrlError
 from .protocol import Engine, Request, Update
 
 
@@ -34,6 +35,8 @@ class Job:
                 while self._inbox:
                     index, request, update = self._inbox.popleft()
                     if index in self._running and self._running[index][0] is request:
+                        if update.failure:
+                            raise ReflctrlError(update.failure)
                         if update.finish_reason:
                             del self._running[index]
                         yield index, update

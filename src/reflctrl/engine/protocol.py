@@ -22,6 +22,8 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0  # taken from the logit of each token that has been generated
+    frequency_penalty: float = 0.0  # likewise, for each time
 
     def __post_init__(self) -> None:
         require_count("top_k", self.top_k, 0)
@@ -30,6 +32,8 @@ class Sampling:
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("repetition_penalty", 0 < self.repetition_penalty <= 100, "above 0 and at most 100"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
         ):
             if not valid:
                 raise ReflctrlError(f"{name} must be {limits}, not {getattr(self, name)}")
@@ -66,6 +70,7 @@ class Update:
     activations: dict[int, Tensor]
     settled: dict[int, float]
     finish_reason: FinishReason | None
+    failure: str | None = None  # why it is the last, if the request could not be finished
 
 
 class Engine(Protocol):

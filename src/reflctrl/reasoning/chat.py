@@ -1,6 +1,7 @@
 """How one model's conversations are written: its template, its tags and its tokens' texts."""
 
 import datetime
+import inspect
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ _CLOCK = re.compile(r"""strftime_now\((["'])(?P<format>.*?)\1\)""")
 class ChatFormat:
     def __init__(self, tokenizer: Any, tags: Tags | None = None) -> None:
         self.tokenizer = tokenizer
-        self._template = template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self.template = template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         asked, prompt = (self._render(_PROBE, ask) if template else "" for ask in (False, True))
         found = tags or find_tags(prompt, ()) or find_tags(template, tokenizer.get_added_vocab())
         if found is None:
@@ -49,16 +50,32 @@ class ChatFormat:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def prompt(
-        self, conversation: Conversation, think: bool = True, date: datetime.date | None = None
+        self,
+        conversation: Conversation,
+        think: bool = True,
+        date: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The tokens that ask for the next turn. `date` replaces today's where templates use it."""
-        text = self._render(conversation, think=think, date=date)
-        if not think and text == self._render(conversation, date=date):
+        """The tokens that ask for the next turn. `date` replaces today's where templates use it.
+
+        `variables` go to the template, `tools` among them.
+        """
+        for name in variables or ():
+            if name in self._reserved or name.endswith("_token"):
+                raise ReflctrlError(f"{name} cannot be set as a variable of the chat template")
+        text = self._render(conversation, True, think, date, variables)
+        if not think and text == self._render(conversation, True, True, date, variables):
             # The template has no switch, so the turn starts with an empty block.
             opened = text.rstrip().endswith(self.tags.open)
             text += ("" if opened else self.tags.open + "\n") + "\n" + self.tags.close
             text += "".join(self.tags.before_answer) or "\n\n"
         return self.encode(text)
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """As options of the renderer, these could replace the template with the caller's code."""
+        options = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
+        return options - {"tools", "documents"} | {"messages", "enable_thinking"}
 
     @cached_property
     def texts(self) -> list[str]:
@@ -98,8 +115,9 @@ class ChatFormat:
         ask: bool = True,
         think: bool = True,
         date: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
-        template = self._template
+        template = self.template
         if not template:
             raise ReflctrlError(f"{self.tokenizer.name_or_path} has no chat template")
         if date:  # templates take only plain data, so the clock cannot be passed in
@@ -113,6 +131,7 @@ class ChatFormat:
                 add_generation_prompt=ask,
                 enable_thinking=think,
                 chat_template=template,
+                **(variables or {}),
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise ReflctrlError(f"the chat template failed: {first_line(error)}") from error

@@ -11,6 +11,10 @@ from .direction import Direction
 _UNTUNED = {"none": Control(think=False), "high": Control()}
 
 
+def levels_of(direction: Direction | None) -> dict[str, Control]:
+    return {**(direction.efforts if direction else {}), **_UNTUNED}
+
+
 def control_for(
     direction: Direction | None,
     model_name: str | None,
@@ -23,8 +27,7 @@ def control_for(
     require_choice("effort", effort, Effort)
     if strength is not None or control is not None:
         raise ReflctrlError("an effort sets the strength and the rest; give one or the other")
-    levels = {**(direction.efforts if direction else {}), **_UNTUNED}
-    if effort not in levels:
+    if effort not in (levels := levels_of(direction)):
         raise missing("effort levels", "tune", model_name)
     return levels[effort]
 

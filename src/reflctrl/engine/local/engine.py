@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...errors import ReflctrlError
+from ...errors import ContextExceeded, ReflctrlError
 from ...reasoning.chat import ChatFormat
 from ...steering.direction import Direction
 from ...steering.efforts import check_control
@@ -19,7 +19,7 @@ from . import checkpoint
 from .batch import Batch
 from .blocks import BLOCK
 from .guessing import draft, look_up
-from .sampler import choose_tokens
+from .sampler import NotANumber, choose_tokens
 from .scheduler import Scheduler
 from .sequence import Chunk, Sequence
 from .setup import Settings, prepare
@@ -55,7 +55,7 @@ class LocalEngine:
         if not request.prompt:
             raise ReflctrlError("the prompt is empty")
         if given + bool(request.max_tokens) > self.context:
-            raise ReflctrlError(
+            raise ContextExceeded(
                 f"the {'trace' if request.replay else 'prompt'} has {given:,} tokens, but the "
                 f"context of {self.identity.name} holds {self.context:,}, response included"
             )
@@ -90,9 +90,19 @@ class LocalEngine:
                             self._scheduler.remove(sequence)
                         if any(vars(update).values()):
                             sequence.deliver(update)
+            except NotANumber as error:
+                self._fail(error.args[0].sequence.request)
             except BaseException:
                 self._forget_cache()
                 raise
+
+    def _fail(self, request: Request) -> None:
+        """The others are computed again, because what it left in the cache could infect them."""
+        sequence = next(each for each in self._scheduler.running if each.request is request)
+        self._scheduler.remove(sequence)
+        self._forget_cache()
+        reason = "the model's output is not a number; try a lower strength or --precision float32"
+        sequence.deliver(Update([], {}, {}, None, reason))
 
     def _forget_cache(self) -> None:
         self._scheduler.forget_cache()

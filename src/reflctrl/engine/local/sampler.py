@@ -6,13 +6,12 @@ guessing leave a response as it would be alone.
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from ...errors import ReflctrlError
 from ...reasoning.phases import Phase
 from ...steering import loops
 from ..protocol import Sampling
@@ -21,16 +20,21 @@ from .sequence import Chunk
 _SHORTLIST = 64  # nearly always holds the nucleus, and spares sorting the vocabulary
 
 
+class NotANumber(Exception):
+    """Its argument is the chunk whose logits are not."""
+
+
 def choose_tokens(chunks: list[Chunk], logits: Tensor) -> list[list[int]]:
     """For each chunk, the token after its own last one and after each of its guesses."""
     logits = logits.float()
     groups: dict[Sampling, dict[int, float]] = defaultdict(dict)  # each row's draw
     ends = [(c, end) for c in chunks for end in range(c.end - c.samples + 1, c.end + 1)]
+    for row in logits.amax(-1).isfinite().logical_not().nonzero()[:1]:
+        raise NotANumber(ends[row][0])
     for row, (chunk, end) in enumerate(ends):
         sequence, request = chunk.sequence, chunk.sequence.request
         count = end - sequence.prompt_length
-        if (penalty := request.sampling.repetition_penalty) != 1:
-            penalise_repeats(logits[row], chunk.history(end), penalty)
+        _penalise(logits[row], chunk, end)
         if request.control.constrains:
             _constrain(logits[row], chunk, end)
         groups[request.sampling][row] = random.Random(f"{request.seed} {count}").random()
@@ -59,6 +63,16 @@ def _constrain(logits: Tensor, chunk: Chunk, end: int) -> None:
         logits[:] = rule.constrain(control, logits, torch.tensor(state), torch.tensor(due))
 
 
+def _penalise(logits: Tensor, chunk: Chunk, end: int) -> None:
+    sampling = chunk.sequence.request.sampling
+    if sampling.repetition_penalty != 1:
+        penalise_repeats(logits, chunk.history(end), sampling.repetition_penalty)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = Counter(chunk.history(end)[chunk.sequence.prompt_length :])
+        times = torch.tensor(list(counts.values()), device=logits.device)
+        logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+
+
 def penalise_repeats(logits: Tensor, seen: list[int], penalty: float) -> None:
     repeated = logits[seen]
     logits[seen] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
@@ -69,12 +83,9 @@ def sample(logits: Tensor, sampling: Sampling, draws: list[float]) -> list[int]:
 
     `logits` is overwritten, because fresh memory of its size costs more than the arithmetic.
     """
-    peaks = logits.amax(-1, keepdim=True)
-    if not peaks.isfinite().all():
-        raise ReflctrlError("the model's output is not a number; try --precision float32")
     if sampling.temperature < 1e-5:
         return logits.argmax(-1).tolist()
-    weights = logits.sub_(peaks).mul_(1 / sampling.temperature).exp_()
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).mul_(1 / sampling.temperature).exp_()
     uniform = torch.tensor(draws, device=logits.device)[:, None]
     count = sampling.top_k or _SHORTLIST
     tokens, enough = _sample_among(count, weights, sampling, uniform)

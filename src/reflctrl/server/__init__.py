@@ -1,0 +1,1 @@
+"""OpenAI's chat APIs over the engine, and a playground."""

@@ -1,0 +1,40 @@
+"""Listening, and running the engine beside the connections."""
+
+import socket
+import threading
+
+import uvicorn
+
+from ..reasoner import Reasoner
+from .app import create_app
+from .settings import Settings
+from .worker import Worker
+
+
+class Server:
+    def __init__(self, reasoner: Reasoner, settings: Settings, bound: socket.socket) -> None:
+        # A default that cannot be served should fail now. This also compiles the kernels.
+        reasoner.generate("Hello", settings.strength, effort=settings.effort, max_tokens=2)
+        reasoner.requests("Hello", max_tokens=settings.max_tokens, temperature=settings.temperature)
+        self._worker, self._socket = Worker(reasoner.engine, settings.max_queue), bound
+        app = create_app(reasoner, settings, self._worker)
+        self._http = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+        bound.listen()
+
+    def run(self) -> None:
+        """Until `stop`. The engine keeps this thread, since its kernels' threads belong to it."""
+        http = threading.Thread(target=self._serve, daemon=True)
+        http.start()
+        self._worker.run()
+        http.join()
+
+    def stop(self) -> None:
+        """Accept no more, and finish what was accepted. A second call does not wait for that."""
+        self._http.force_exit = self._http.should_exit
+        self._http.should_exit = True
+
+    def _serve(self) -> None:
+        try:
+            self._http.run([self._socket])
+        finally:
+            self._worker.stop()
