@@ -20,29 +20,37 @@ from records import spread
 
 import reflctrl
 from reflctrl import Control
+from reflctrl.calibration.tuning.levels import CANDIDATES
+from reflctrl.calibration.tuning.settling import depths
 from reflctrl.engine.local.batch import Batch
 from reflctrl.engine.local.cpu.linear import PackedWeights
+from reflctrl.engine.local.sampler import choose_tokens
 from reflctrl.engine.local.sequence import Chunk, Sequence
 from reflctrl.evaluation.datasets import builtin_questions, sample
+from reflctrl.steering.gate import Gate
 
 QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before?"
-DELIMITER_SHARE = 1 / 70  # of thinking tokens, in SmolLM3's traces on GSM8K
+ENDS = {".\n\n": 1 / 70, ".": 1 / 18}  # as shares of the thinking in SmolLM3's traces on GSM8K
 
 
 def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
     """Percent added to an int8 decode step, with every request at a different strength.
 
-    A step's time varies by far more than 1%. So whole steps are timed once, and what steering and
-    capturing add is timed in many pairs of steps whose matrix products are left out.
+    A step's time varies by far more than 1%. So whole steps are timed once, and what each
+    feature adds is timed in many pairs of steps whose matrix products are left out.
     """
     reasoner = reflctrl.load(precision="int8")
     engine, chat, draws = reasoner.engine, reasoner.chat, random.Random(0)
-    (plain,) = reasoner.requests(QUESTION)
-    opening, (word,), (delimiter,) = map(chat.encode, ("<think>\nSo", " so", ".\n\n"))
+    direction = reasoner.direction  # the cost does not depend on the values
+    gate = Gate(direction.attn[: max(depths(len(direction.attn)))], 0.0)
+    reasoner.use(replace(direction, sentence=direction.vectors, gate=gate))
+    (plain,) = reasoner.requests(QUESTION, temperature=0)
+    opening, (word,), *ends = map(chat.encode, ("<think>\nSo", " so", *ENDS))
     kinds = {
         "plain": lambda n: plain,
         "steering": lambda n: replace(plain, control=Control(-0.48 - n / 100)),
-        "capturing": lambda n: replace(plain, capture="delimiter"),
+        "capturing": lambda n: replace(plain, capture="sentence-end"),
+        "the gate, with its steering and exits": lambda n: replace(plain, control=CANDIDATES[0]),
     }
 
     @torch.inference_mode()
@@ -55,7 +63,8 @@ def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
             chunks.append(Chunk(sequence, len(sequence.tokens) - 1, [token]))
         start = time.perf_counter()
         batch = Batch.of(chunks, engine.rule, engine._sites.depth)
-        batch.hand_out(engine._runner.forward(chunks, batch), chunks)
+        batch.hand_out(output := engine._runner.forward(chunks, batch), chunks)
+        choose_tokens(chunks, output.logits)
         return time.perf_counter() - start
 
     whole = statistics.median(step("plain", [word] * batch_size) for _ in range(9))
@@ -69,11 +78,10 @@ def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
 
     PackedWeights.multiply = remembered
     step("plain", [word] * batch_size)  # which computes what is remembered
-    added: dict[str, list[float]] = {"steering": [], "capturing": []}
+    added: dict[str, list[float]] = {kind: [] for kind in kinds if kind != "plain"}
     for _ in range(pairs):
-        tokens = [
-            delimiter if draws.random() < DELIMITER_SHARE else word for _ in range(batch_size)
-        ]
+        shares = [*ENDS.values(), 1 - sum(ENDS.values())]
+        tokens = draws.choices([*(end for (end,) in ends), word], shares, k=batch_size)
         times = {kind: step(kind, tokens) for kind in draws.sample(list(kinds), len(kinds))}
         for kind, values in added.items():
             values.append(100 * (times[kind] - times["plain"]) / whole)

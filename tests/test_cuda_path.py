@@ -149,7 +149,7 @@ def test_graphs_give_transformers_logits(captures, monkeypatch, family):
 def test_graphs_follow_steering_capture_and_a_growing_cache(request, monkeypatch):
     def run(reasoner):
         requests = reasoner.requests(QUESTIONS, control=CONTROLS, max_tokens=90, seed=1)
-        job = Job(reasoner.engine, [replace(each, capture="delimiter") for each in requests])
+        job = Job(reasoner.engine, [replace(each, capture="sentence-end") for each in requests])
         tokens, sums = [[] for _ in requests], {}
         for index, update in job:
             tokens[index] += update.tokens

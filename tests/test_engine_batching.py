@@ -68,7 +68,7 @@ def test_preempted(alone):
 def test_preemption_and_guesses_capture_each_delimiter_once():
     def captured(reasoner):
         requests = reasoner.requests(QUESTIONS, max_tokens=90, seed=1)
-        job = Job(reasoner.engine, [replace(r, capture="delimiter") for r in requests])
+        job = Job(reasoner.engine, [replace(r, capture="sentence-end") for r in requests])
         found = [(i, k, v.sum().item()) for i, update in job for k, v in update.activations.items()]
         return [number for entry in sorted(found) for number in entry]
 

@@ -126,7 +126,7 @@ def test_lower_precisions_stay_close(family, dtype, int8, tolerance):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "granite", "qwen3_5_text"])
-@pytest.mark.parametrize("capture", ["delimiter", "first-token", "closing-tag"])
+@pytest.mark.parametrize("capture", ["sentence-end", "first-token", "closing-tag"])
 def test_captured_activations(family, capture):
     reasoner = tiny.reasoner(tiny.model(family))
     prompt, replay = (
@@ -137,7 +137,8 @@ def test_captured_activations(family, capture):
     captured = {k: v for _, u in Job(reasoner.engine, [request]) for k, v in u.activations.items()}
 
     assert (
-        list(captured) == {"delimiter": [1, 3], "first-token": [2, 4], "closing-tag": [5]}[capture]
+        list(captured)
+        == {"sentence-end": [1, 3], "first-token": [2, 4], "closing-tag": [5]}[capture]
     )
     steered = [len(prompt) + 1, len(prompt) + 3]
     _, outputs = reference.forward(

@@ -38,6 +38,11 @@ def asking(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+def calling(arguments):
+    call = {"id": "1", "function": {"name": "add", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
@@ -61,6 +66,13 @@ def asking(content):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"direction": "other.safetensors"}, "direction: not supported"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template cannot be set"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "true or false"),
+        (
+            {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"},
+            "contradicts",
+        ),
+        (calling('{"a": "\\ud83d"}'), "not JSON"),
+        (calling("[" * 600 + "]" * 600), "not JSON"),
         ({"chat_template_kwargs": {"conversations": 1}}, "template failed"),
     ],
 )
@@ -87,6 +99,8 @@ def test_other_refusals(served):
 
 def test_fields_that_ask_for_nothing_are_accepted(served):
     idle = {"logprobs": False, "logit_bias": {}, "response_format": {"type": "text"}, "top_k": -1}
+    huge = b'{"input": "a", "tool_choice": "none", "tools": [{"type": "function", "name": "f", '
+    assert served.send("/v1/responses", huge + b'"parameters": {"maximum": 1e999}}]}')[0] == 200
     assert served.send(CHAT, BODY | idle | {"user": "u", "stop": None, "audio": None})[0] == 200
 
 
@@ -155,6 +169,32 @@ def test_a_failing_request_harms_no_other(fault, monkeypatch):
         body = {"input": "Why?", "reflection_strength": 1, "stream": True}
         assert "event: response.failed" in served.send("/v1/responses", body)[1]
         assert other.result().choices[0].message.reasoning == alone.thinking
+
+
+def test_an_older_request_that_fails_harms_no_newer(monkeypatch):
+    reasoner, make = tiny.reasoner(tiny.talker()), Batch.of
+
+    def faulty(chunks, *rest):
+        joined.extend(chunks[1:])
+        if joined and any(chunk.sequence.request.control.strength for chunk in chunks):
+            raise RuntimeError("out of order")
+        return make(chunks, *rest)
+
+    joined = []
+    monkeypatch.setattr(Batch, "of", faulty)
+    with serving(reasoner) as served, ThreadPoolExecutor() as pool:
+        older = pool.submit(served.chat, reflection_strength=1, max_tokens=900)
+        served.wait_for(RUNNING, 1)
+        assert served.chat(max_tokens=9).usage.completion_tokens == 9
+        assert isinstance(older.exception(), openai.InternalServerError)
+
+
+def test_a_stalled_client_does_not_hold_up_a_shutdown(monkeypatch):
+    monkeypatch.setattr("reflctrl.server.run._PATIENCE", 0.3)
+    with serving(tiny.reasoner(tiny.talker())) as served:
+        stalled = served.begin(BODY, length=999)
+        assert served.send("/health")[0] == 200
+    stalled.close()
 
 
 def test_the_command_refuses_what_is_unsafe_or_taken(run):

@@ -103,13 +103,13 @@ def test_choosing_the_levels():
     assert chosen([3] * 9) == chosen([0] * 9, [0] * 9) == [None, None, 8]
 
 
-@pytest.mark.parametrize("answers", [None, ["1"] * len(QUESTIONS)])
+@pytest.mark.parametrize("answers", [[None, float("nan")] * 32, ["1"] * 64])
 def test_tuning_saves_tokens_and_keeps_the_answers(answers):
     reasoner = tiny.reasoner(tiny.seeker(), SEEKER)
     direction = tune(reasoner, QUESTIONS, answers, max_tokens=250)
     assert torch.equal(direction.attn, tiny.direction().attn)
     assert direction.tuning["held_out_questions"] == 32
-    assert direction.tuning["with_answers"] == (32 if answers else 0)
+    assert direction.tuning["with_answers"] == (32 if answers[0] else 0)
     fresh = [f"Other {'x' * number}" for number in range(16)]
     low, high = (
         reasoner.generate(fresh, effort=e, seed=0, max_tokens=250) for e in ("low", "high")

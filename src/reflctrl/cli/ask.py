@@ -63,6 +63,7 @@ def ask(
 ) -> None:
     """Ask a question, and watch the steered model think."""
     from ..steering.control import Control
+    from ..steering.efforts import default_effort
     from . import display
 
     steering = {"strength": strength, "where": where, "layers": layer_range(layers), "sites": site}
@@ -83,9 +84,8 @@ def ask(
         keywords=keywords,
         draft=draft,
     )
-    tuned = reasoner.direction and reasoner.direction.efforts
-    if tuned and not (effort or by_hand or nowait or budget is not None):
-        effort = DEFAULT_EFFORT
+    if not (effort or by_hand or nowait or budget is not None):
+        effort = default_effort(reasoner.direction)
     if effort:
         control = reasoner.control_for(effort).overridden(**limits)
     controls = {"unsteered": Control(), "steered": control} if compare else {"steered": control}

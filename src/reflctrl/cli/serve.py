@@ -77,9 +77,10 @@ def serve(
             max_batch=max_batch,
         )
         from ..server.run import Server
+        from ..steering.efforts import default_effort
 
         if effort is None and strength is None:
-            effort = DEFAULT_EFFORT if reasoner.direction and reasoner.direction.efforts else "high"
+            effort = default_effort(reasoner.direction) or "high"
         local_only = not (api_key or no_api_key)
         settings = Settings(
             name or model, effort, strength, max_tokens, temperature, max_queue, api_key, local_only

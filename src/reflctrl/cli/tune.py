@@ -1,6 +1,7 @@
 """`reflctrl tune`"""
 
 import sys
+from collections.abc import Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -90,8 +91,7 @@ def _table(direction: "Direction") -> "Table":
     from ..evaluation.report.tables import Table
 
     record, efforts = direction.tuning, direction.efforts
-    rows, drop = [], record["max_accuracy_drop"]
-    verdict = f"No setting saved tokens within {drop:g} points, so low and medium only end loops."
+    rows = []
     for point in record["curve"]:
         names = [name for name, own in efforts.items() if own.exit_above == point["exit_above"]]
         thinking, total, accuracy = (
@@ -100,17 +100,29 @@ def _table(direction: "Direction") -> "Table":
         )
         cells = thinking.text("+z.0%"), total.text("+z.0%"), accuracy.text("+z.1%").replace("%", "")
         rows.append([", ".join(names), f"{point['exit_above']:g}", *cells])
-        if "low" in names and accuracy.interval:
-            worst = -100 * accuracy.interval[0]
-            verdict = (
-                f"The interval keeps low's loss within {drop:g} points."
-                if worst <= drop
-                else f"The sample is too small to tell that low loses at most {drop:g} points: it "
-                f"may lose {worst:.1f}."
-            )
-    note = f"Changes from the unsteered model (high), with 95% intervals. {verdict} "
-    if unknown := record["held_out_questions"] - record["with_answers"]:
-        note += f"For {unknown} questions, a second unsteered sample stands in for the answer. "
-    note += "The levels were chosen on these questions; `reflctrl eval` tests them on others."
+    note = " ".join(["Changes from the unsteered model, with 95% intervals.", *_caveats(direction)])
     header = ["Effort", "Exit above", "Thinking tokens", "All tokens", "Accuracy, in points"]
     return Table(f"{record['held_out_questions']} held-out questions", header, rows, note)
+
+
+def _caveats(direction: "Direction") -> Iterator[str]:
+    record, low = direction.tuning, direction.efforts["low"]
+    allowed = f"the allowed loss of {record['max_accuracy_drop']:g}"
+    least = -record["max_accuracy_drop"] / 100
+    ends = {point["exit_above"]: point["accuracy_change_interval"] for point in record["curve"]}
+    unknown = record["held_out_questions"] - record["with_answers"]
+    if low.exit_above is None:
+        yield f"No setting saved tokens within {allowed}, so low and medium only end loops."
+        if any(high >= least for _, high in ends.values()):
+            yield "The sample is too small to tell that none would: use more questions."
+    elif (worst := ends[low.exit_above][0]) < least:
+        yield f"The sample is too small to tell that low is within {allowed}:"
+        yield f"it may lose {-100 * worst:.1f}."
+    elif not unknown:
+        yield f"The interval keeps low within {allowed}."
+    if low.gated and low == direction.efforts["medium"]:
+        yield "Only one setting was within it, so medium is the same as low."
+    if unknown:
+        yield f"For {unknown} questions, a second unsteered sample stands in for the answer,"
+        yield "which understates a loss on hard ones."
+    yield "These questions chose the levels; `reflctrl eval` tests them, and xhigh, on others."

@@ -98,3 +98,6 @@ class Engine(Protocol):
 
     def step(self) -> None:
         """Advance the batch, and deliver the updates."""
+
+    def culprit(self) -> Hashable | None:
+        """After `step` has raised: the handle of a request that fails even alone, if one does."""

@@ -64,7 +64,10 @@ class ChatFormat:
             if name in self._reserved or name.endswith("_token"):
                 raise ReflctrlError(f"{name} cannot be set as a variable of the chat template")
         text = self._render(conversation, True, think, date, variables)
-        if not think and text == self._render(conversation, True, True, date, variables):
+        closed = text.rstrip().endswith(self.tags.close)  # as a system message may ask for
+        if not (think or closed) and text == self._render(
+            conversation, True, True, date, variables
+        ):
             # The template has no switch, so the turn starts with an empty block.
             opened = text.rstrip().endswith(self.tags.open)
             text += ("" if opened else self.tags.open + "\n") + "\n" + self.tags.close
@@ -133,5 +136,5 @@ class ChatFormat:
                 chat_template=template,
                 **(variables or {}),
             )
-        except (TemplateError, ValueError, TypeError) as error:
+        except (TemplateError, ValueError, TypeError, RecursionError) as error:
             raise ReflctrlError(f"the chat template failed: {first_line(error)}") from error

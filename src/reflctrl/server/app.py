@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, StreamingResponse
 
 from ..errors import ContextExceeded, ReflctrlError
-from ..options import Effort
+from ..options import EFFORTS
 from ..reasoner import Reasoner
 from ..steering.efforts import levels_of
 from . import guard
@@ -79,6 +79,9 @@ def create_app(reasoner: Reasoner, settings: Settings, worker: Worker) -> FastAP
             )
         except (ApiError, ReflctrlError, ValidationError, ClientDisconnect) as error:
             response = _refusal(request, error)
+        except Exception:
+            metrics.requests.labels(500).inc()
+            raise
         metrics.requests.labels(response.status_code).inc()
         return response
 
@@ -115,7 +118,7 @@ def create_app(reasoner: Reasoner, settings: Settings, worker: Worker) -> FastAP
             "created": started,
             "owned_by": "reflctrl",
             "max_model_len": reasoner.engine.context,
-            "efforts": [effort for effort in get_args(Effort) if effort in levels],
+            "efforts": [effort for effort in EFFORTS if effort in levels],
         }
 
     @keyed.get("/metrics")

@@ -1,11 +1,11 @@
 """What both APIs' requests have in common, and how it becomes the engine's requests."""
 
-import json
 from dataclasses import fields, replace
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from ..engine.protocol import Sampling
 from ..options import Effort
@@ -80,8 +80,8 @@ class FunctionCall(Echoed):
 
     def for_template(self, call_id: str) -> dict[str, Any]:
         try:
-            arguments = json.loads(self.arguments or "{}")  # templates want the object
-        except (ValueError, RecursionError) as error:
+            arguments = from_json(self.arguments or "{}")  # templates want the object
+        except ValueError as error:
             raise ApiError(400, f"the arguments of the call {call_id[:64]} are not JSON") from error
         function = {"name": self.name, "arguments": arguments}
         return {"id": call_id, "type": "function", "function": function}
@@ -141,9 +141,7 @@ class Body(Strict):
 
     def choices(self, reasoner: Reasoner, settings: Settings) -> list[Choice]:
         chat, variables = reasoner.chat, dict(self.chat_template_kwargs)
-        control = self._control(reasoner, settings)
-        if not variables.pop("enable_thinking", True):
-            control = Control(think=False)
+        control = self._control(reasoner, settings, variables.pop("enable_thinking", None))
         offered = [f.for_template() for f in self.functions()] * (self.tool_choice == "auto")
         messages = [tools.in_history(chat, each) for each in _one_system(self.conversation())]
         requests = reasoner.requests(
@@ -173,12 +171,18 @@ class Body(Strict):
             for request in requests
         ]
 
-    def _control(self, reasoner: Reasoner, settings: Settings) -> Control:
+    def _control(self, reasoner: Reasoner, settings: Settings, think: object) -> Control:
         effort = "xhigh" if self.reasoning_effort == "max" else self.reasoning_effort
-        if effort is None and self.reflection_strength is None:
-            control = reasoner.control_for(settings.effort, settings.strength)
-        else:
+        if think is not None and not isinstance(think, bool):
+            raise ApiError(400, "enable_thinking must be true or false", "chat_template_kwargs")
+        if effort is not None or self.reflection_strength is not None:
             control = reasoner.control_for(effort, self.reflection_strength)
+            if think not in (None, control.think):
+                raise ApiError(400, "enable_thinking contradicts the effort or the strength")
+        else:
+            control = reasoner.control_for(settings.effort, settings.strength)
+            if think not in (None, control.think):
+                control = Control(think=bool(think))
         if (
             self.include_steps
             and not control.gated

@@ -156,7 +156,9 @@ class ResponsesBody(Body):
             "text",
             "truncation",
         }
-        return self.model_dump(include=echoed | {"tools", "tool_choice", "parallel_tool_calls"}) | {
+        echoed |= {"tools", "tool_choice", "parallel_tool_calls"}
+        # By way of text, where a number that is too large for JSON becomes null.
+        return json.loads(self.model_dump_json(include=echoed)) | {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": generation.created,

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 
 import uvicorn
 
@@ -9,6 +10,8 @@ from ..reasoner import Reasoner
 from .app import create_app
 from .settings import Settings
 from .worker import Worker
+
+_PATIENCE = 10  # seconds after the last token, at shutdown, for clients to finish
 
 
 class Server:
@@ -23,15 +26,23 @@ class Server:
 
     def run(self) -> None:
         """Until `stop`. The engine keeps this thread, since its kernels' threads belong to it."""
-        http = threading.Thread(target=self._serve, daemon=True)
-        http.start()
+        threading.Thread(target=self._serve, daemon=True).start()
         self._worker.run()
-        http.join()
 
     def stop(self) -> None:
         """Accept no more, and finish what was accepted. A second call does not wait for that."""
-        self._http.force_exit = self._http.should_exit
-        self._http.should_exit = True
+        if self._http.should_exit:
+            self._worker.stop()
+        else:
+            self._http.should_exit = True
+            threading.Thread(target=self._give_up_on_stalled_clients, daemon=True).start()
+
+    def _give_up_on_stalled_clients(self) -> None:
+        busy = time.monotonic()
+        while time.monotonic() - busy < _PATIENCE:
+            time.sleep(0.1)
+            busy = time.monotonic() if self._worker.running else busy
+        self._worker.stop()
 
     def _serve(self) -> None:
         try:

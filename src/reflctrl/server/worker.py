@@ -87,9 +87,10 @@ class Worker:
                     self._handles[ticket] = self._engine.submit(ticket.request, receive)
             self._engine.step()
         except Exception:
-            # The batch ran until its newest joined, and the rest are computed again without that.
             _log.exception("the engine failed")
-            for ticket in batch[-1:]:
+            culprit = self._engine.culprit()
+            # If each can run alone, they are too many together, and the newest makes room.
+            for ticket in [t for t in batch if self._handles.get(t) is culprit][:1] or batch[-1:]:
                 self._receive(ticket, Update([], {}, {}, None, "the engine failed on this request"))
 
     def _receive(self, ticket: Ticket, update: Update) -> None:

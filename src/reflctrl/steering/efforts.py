@@ -3,7 +3,7 @@
 import shlex
 
 from ..errors import ReflctrlError
-from ..options import Effort, require_choice
+from ..options import DEFAULT_EFFORT, Effort, require_choice
 from .control import Control
 from .direction import Direction
 
@@ -13,6 +13,10 @@ _UNTUNED = {"none": Control(think=False), "high": Control()}
 
 def levels_of(direction: Direction | None) -> dict[str, Control]:
     return {**(direction.efforts if direction else {}), **_UNTUNED}
+
+
+def default_effort(direction: Direction | None) -> Effort | None:
+    return DEFAULT_EFFORT if DEFAULT_EFFORT in levels_of(direction) else None
 
 
 def control_for(

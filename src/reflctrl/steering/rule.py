@@ -12,13 +12,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..options import ReadAt, Where
+from ..options import Where
 from ..reasoning.chat import ChatFormat
 from ..reasoning.phases import START, Phase, State, tabulate
 from ..reasoning.steps import continues_sentence
 from .control import Control
 
-Capture = ReadAt | Literal["sentence-end", "closing-tag"]
+Capture = Literal["sentence-end", "first-token", "closing-tag"]
 
 _NOWAIT = re.compile(
     "[ ,.]?(?:wait|alternatively|hmm|but|however|alternative|another|check|double-check|oh|maybe"
@@ -68,8 +68,6 @@ class Rule:
 
     def captured(self, capture: Capture, before: Tensor, after: Tensor) -> Tensor:
         """Which positions are read, given the states before and after their tokens."""
-        if capture == "delimiter":
-            return self._delimiter[after]
         if capture == "sentence-end":
             return self._sentence_end[after]
         if capture == "first-token":

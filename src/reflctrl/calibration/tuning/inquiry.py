@@ -11,7 +11,7 @@ from ...reasoner import Reasoner
 from ...reasoning.phases import Phase
 
 T = TypeVar("T")
-_ANSWER_LEAD, _ANSWER_TOKENS = "The final answer is \\boxed{", 32
+ANSWER_LEAD, _ANSWER_TOKENS = "The final answer is \\boxed{", 32
 
 
 class Run:
@@ -49,7 +49,7 @@ class _Box(Run):
 
     def take(self, update: Update) -> bool:
         self.tokens += update.tokens
-        answer = final_answer(_ANSWER_LEAD + self._decode(self.tokens[len(self.request.replay) :]))
+        answer = final_answer(ANSWER_LEAD + self._decode(self.tokens[len(self.request.replay) :]))
         self.contents = answer.text if answer else None
         return bool(update.finish_reason or answer)
 
@@ -67,7 +67,7 @@ def forced_answer(reasoner: Reasoner, run: Run, length: int) -> Inquiry[str | No
             replay.append(token)
             (state,) = rule.follow(state, [token])
     replay += rule.closing_tokens(state)
-    replay += chat.encode(("".join(chat.tags.before_answer) or "\n\n") + _ANSWER_LEAD)
+    replay += chat.encode(("".join(chat.tags.before_answer) or "\n\n") + ANSWER_LEAD)
     greedy = replace(request.sampling, temperature=0)
     control = request.control.steering
     box = _Box(reasoner, Request(request.prompt, _ANSWER_TOKENS, control, greedy, replay=replay))

@@ -19,6 +19,7 @@ Examples = dict[str, np.ndarray]  # a trace's `features`, `settled` and `positio
 _DEPTHS = (0.4, 0.5, 0.6)  # as shares of the layers; the rest are left for the gate to steer
 _MOST_EXAMPLES = 64  # from one trace, so that long ones do not swamp the others
 _PARTS = 4  # into which each round of trials cuts the stretch that is in doubt
+RECIPE = _DEPTHS, _MOST_EXAMPLES, _PARTS
 
 
 def depths(layers: int) -> list[int]:

@@ -20,19 +20,25 @@ from ...steering.direction import Direction
 from ...steering.gate import Gate
 from ..fit import fit
 from . import levels, settling
-from .inquiry import Inquiry, pursue
+from .inquiry import ANSWER_LEAD, Inquiry, pursue
 from .store import Store
 
 Ask = Callable[[Reasoner, Request], Inquiry[Any]]
 
 LEAST_QUESTIONS = 24
 _DIRECTION_QUESTIONS = 48  # directions converge long before the gate does
+# Part of the names of stored results, so that another release does not take them for its own.
+_RECIPES: dict[Callable[..., Any], object] = {
+    settling.label_trace: (settling.RECIPE, ANSWER_LEAD),
+    levels.second_opinion: ANSWER_LEAD,
+    levels.try_candidates: list(map(asdict, levels.CANDIDATES)),
+}
 
 
 def tune(
     reasoner: Reasoner,
     questions: Sequence[str] | None = None,
-    answers: Sequence[str | float] | None = None,
+    answers: Sequence[str | float | None] | None = None,
     *,
     out: str | Path | None = None,
     max_accuracy_drop: float = DEFAULT_ACCURACY_DROP,
@@ -47,7 +53,10 @@ def tune(
     questions = builtin_questions() if questions is None else questions
     if answers is not None and len(answers) != len(questions):
         raise ReflctrlError(f"there are {len(answers)} answers for {len(questions)} questions")
-    golds = () if answers is None else map(gold_in, answers)
+    # A table's empty cell comes as None, or as NaN, which is unequal to itself.
+    golds = (
+        "" if a is None or a != a else gold_in(a) for a in (() if answers is None else answers)
+    )
     problems = sample(problems_of(questions, golds), len(questions), seed)
     path = Path(out) if out else None
     return Tuning(reasoner, path, max_tokens, seed, temperature).run(problems, max_accuracy_drop)
@@ -215,6 +224,7 @@ class Tuning:
 
     def _name(self, ask: Callable[..., Any], request: Request) -> str:
         engine, control = self.reasoner.engine, request.control
-        model = engine.fingerprint, engine.precision, self._gate_name * control.gated
+        tags = asdict(self.reasoner.chat.tags)
+        model = engine.fingerprint, engine.precision, tags, self._gate_name * control.gated
         asked = list(request.prompt), request.max_tokens, request.seed, asdict(request.sampling)
-        return f"{ask.__name__}-{digest([model, asked, asdict(control)])}"
+        return f"{ask.__name__}-{digest([model, asked, asdict(control), _RECIPES.get(ask)])}"

@@ -96,6 +96,21 @@ class LocalEngine:
                 self._forget_cache()
                 raise
 
+    @torch.inference_mode()
+    def culprit(self) -> Hashable | None:
+        with self._lock:
+            for sequence in reversed(self._scheduler.waiting):
+                alone = Scheduler(self._scheduler.limits)
+                alone.waiting.append(sequence.scout(1))
+                try:
+                    while not self._advance(alone.schedule())[0][1].finish_reason:
+                        pass
+                except Exception:
+                    return sequence
+                finally:
+                    self._forget_cache()
+        return None
+
     def _fail(self, request: Request) -> None:
         """The others are computed again, because what it left in the cache could infect them."""
         sequence = next(each for each in self._scheduler.running if each.request is request)

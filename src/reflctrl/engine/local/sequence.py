@@ -50,6 +50,7 @@ class Sequence:
         """A copy that runs `count` tokens ahead, in cache slots that this will then overwrite."""
         scout = copy(self)
         scout.tokens, scout.states = list(self.tokens), list(self.states)
+        scout.blocks, scout._keys = list(self.blocks), list(self._keys)
         scout.max_length = scout.read = len(self.tokens) + count
         return scout
 
