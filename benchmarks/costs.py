@@ -21,13 +21,12 @@ from records import spread
 import reflctrl
 from reflctrl import Control
 from reflctrl.calibration.tuning.levels import CANDIDATES
-from reflctrl.calibration.tuning.settling import depths
+from reflctrl.calibration.tuning.settling import blank_gate
 from reflctrl.engine.local.batch import Batch
 from reflctrl.engine.local.cpu.linear import PackedWeights
 from reflctrl.engine.local.sampler import choose_tokens
 from reflctrl.engine.local.sequence import Chunk, Sequence
 from reflctrl.evaluation.datasets import builtin_questions, sample
-from reflctrl.steering.gate import Gate
 
 QUESTION = "A shirt costs 20 euros after a 20% discount. What did it cost before?"
 ENDS = {".\n\n": 1 / 70, ".": 1 / 18}  # as shares of the thinking in SmolLM3's traces on GSM8K
@@ -42,7 +41,7 @@ def overheads(batch_size: int = 32, pairs: int = 300) -> dict:
     reasoner = reflctrl.load(precision="int8")
     engine, chat, draws = reasoner.engine, reasoner.chat, random.Random(0)
     direction = reasoner.direction  # the cost does not depend on the values
-    gate = Gate(direction.attn[: max(depths(len(direction.attn)))], 0.0)
+    gate = blank_gate(*engine.shape)
     reasoner.use(replace(direction, sentence=direction.vectors, gate=gate))
     (plain,) = reasoner.requests(QUESTION, temperature=0)
     opening, (word,), *ends = map(chat.encode, ("<think>\nSo", " so", *ENDS))

@@ -60,21 +60,23 @@ def sentence_ends(tokenizer, tokens, prompt_length):
 
 
 def gated(model, tokens, positions, direction, strength, settled_strength):
-    """Logits, and the gate's reading at each position, for a gate on layers 0 and 1 of 4."""
+    """Logits, and the gate's reading at each position, for a gate after layer 1 of 0 to 3."""
     sums = torch.full([len(tokens)], direction.gate.bias)
 
     def hook(site, layer):
         def add(_module, _args, result):
             rows = (result[0] if isinstance(result, tuple) else result)[0]
-            if layer < 2:
-                sums.add_(rows @ direction.gate.weights[layer])
             for position in positions if layer in (1, 2) else ():
                 extra = max(2 * sums[position].sigmoid() - 1, 0) * settled_strength * (layer == 2)
                 rows[position] += (strength + extra) * direction.sentence[site, layer]
 
         return add
 
+    def read(_module, args):
+        sums.add_(args[0][0] @ direction.gate.weights)
+
     with ExitStack() as hooks:
+        hooks.enter_context(model.model.layers[2].register_forward_pre_hook(read))
         for index, layer in enumerate(model.model.layers):
             for site, module in enumerate((layer.self_attn, layer.mlp)):
                 hooks.enter_context(module.register_forward_hook(hook(site, index)))

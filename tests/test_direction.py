@@ -48,7 +48,8 @@ def test_a_version_2_file_opens():
 def test_a_version_3_file_opens():
     direction = Direction.load(Path(__file__).parent / "fixtures/direction-v3.safetensors")
     assert direction.sentence.flatten().tolist() == list(range(12))
-    assert (direction.gate.weights.tolist(), direction.gate.bias) == ([[7, 8, 9]], -0.5)
+    assert (direction.gate.depth, direction.gate.bias) == (1, -0.5)
+    assert direction.gate.weights.tolist() == [7, 8, 9]
     low = Control(
         where="sentence", layers=[1], settled_strength=-1, exit_above=0.75, end_loops=True
     )

@@ -26,9 +26,7 @@ QUESTIONS = [f"Question {'long ' * number}" for number in range(8)]
 
 def knowing():
     """Its gate reads whether the seeker has found the answer."""
-    weights = torch.zeros(2, tiny.HIDDEN)
-    weights[0, 6] = 1
-    return replace(tiny.tuned(), gate=Gate(weights, -5.0))
+    return replace(tiny.tuned(), gate=Gate(2, torch.eye(tiny.HIDDEN)[6], -5.0))
 
 
 def seeker(**settings):
@@ -46,7 +44,7 @@ def test_the_engine_and_steer_compute_the_reference(strength, settled_strength):
 
     ends = reference.sentence_ends(reasoner.chat.tokenizer, tokens, len(prompt))
     expected, settled = reference.gated(model, tokens, ends, direction, strength, settled_strength)
-    assert strength < 0 or settled[ends].min() < 0.5 < settled[ends].max()
+    assert strength or settled[ends].min() < 0.5 < settled[ends].max()
     sampled = range(len(prompt) + len(replay) - 1, len(tokens) - 1)
     actual = torch.stack([logits[position] for position in sampled])
     torch.testing.assert_close(actual, expected[sampled], atol=2e-4, rtol=0)

@@ -52,7 +52,9 @@ def test_the_direction_for_sentences_is_the_difference_of_means():
 
 def test_trials_find_where_the_answer_settled_and_reuse_the_trace():
     reasoner = seeker()
-    requests = reasoner.requests(QUESTIONS[:6], max_tokens=400, seed=0)
+    requests = reasoner.requests(
+        QUESTIONS[:6], control=Control(exit_above=1), max_tokens=400, seed=0
+    )
     tokens = [[] for _ in requests]
     for index, update in Job(reasoner.engine, requests):
         tokens[index] += update.tokens
@@ -75,7 +77,12 @@ def test_trials_find_where_the_answer_settled_and_reuse_the_trace():
 
 def test_forked_candidates_equal_runs_of_their_own():
     torch.manual_seed(0)
-    noisy = Gate(knowing().gate.weights * 0.3 + 0.1 * torch.randn(2, tiny.HIDDEN), -1.0)
+    noisy = Gate(
+        2,
+        knowing().gate.weights * 0.3
+        + 0.1 * torch.randn(tiny.HIDDEN) * (torch.arange(tiny.HIDDEN) > 6),
+        -1.0,
+    )
     reasoner = tiny.reasoner(tiny.seeker(), SEEKER, steering=replace(knowing(), gate=noisy))
     requests = reasoner.requests(QUESTIONS[:6], max_tokens=100, seed=0)
     forked = results(reasoner, levels.try_candidates, requests)

@@ -236,7 +236,7 @@ def tuned(seed=0):
     """A direction with every part, all random."""
     generator = torch.Generator().manual_seed(seed + 100)
     sentence = torch.randn(2, LAYERS, HIDDEN, generator=generator)
-    gate = Gate(0.1 * torch.randn(2, HIDDEN, generator=generator), -0.36)
+    gate = Gate(2, 0.1 * torch.randn(HIDDEN, generator=generator), 0.15)
     efforts = {
         "minimal": Control(budget=3),
         "low": Control(where="sentence", settled_strength=-1, exit_above=0.9, budget=9),

@@ -55,6 +55,7 @@ class Request:
     capture: Capture | None = None
     replay: Sequence[int] = ()
     share: bool = False
+    keep_streams: bool = False  # what the gate reads, wherever the control has it read
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,14 @@ class Update:
 
     `activations` are `[site, layer, hidden]`, by position in the response. A token's are known
     once it has been fed back in, so they may come an update later, and never for the last sampled.
-    The same holds for the gate's readings, `settled`.
+    The same holds for the gate's readings, `settled`, and for the `streams` that they are of.
     """
 
     tokens: list[int]
-    activations: dict[int, Tensor]
-    settled: dict[int, float]
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | None = None
+    activations: dict[int, Tensor] = field(default_factory=dict)
+    settled: dict[int, float] = field(default_factory=dict)
+    streams: dict[int, Tensor] = field(default_factory=dict)
     failure: str | None = None  # why it is the last, if the request could not be finished
 
 

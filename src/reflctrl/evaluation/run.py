@@ -194,7 +194,7 @@ def _parts_used(direction: Direction, controls: Collection[Control], read: bool)
     if "sentence" in places and direction.sentence is not None:
         parts["sentence direction"] = direction.sentence.tolist()
     if direction.gate and any(control.gated for control in controls):
-        parts["gate"] = direction.gate.weights.tolist(), direction.gate.bias
+        parts["gate"] = direction.gate.depth, direction.gate.weights.tolist(), direction.gate.bias
     if direction.probe:
         parts["probe"] = asdict(direction.probe)
     return {name: digest(part) for name, part in parts.items()}

@@ -91,7 +91,7 @@ class Worker:
             culprit = self._engine.culprit()
             # If each can run alone, they are too many together, and the newest makes room.
             for ticket in [t for t in batch if self._handles.get(t) is culprit][:1] or batch[-1:]:
-                self._receive(ticket, Update([], {}, {}, None, "the engine failed on this request"))
+                self._receive(ticket, Update([], failure="the engine failed on this request"))
 
     def _receive(self, ticket: Ticket, update: Update) -> None:
         self._outbox.append((ticket, update))

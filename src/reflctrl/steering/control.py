@@ -92,6 +92,11 @@ class Control:
         return sys.maxsize if self.budget is None else min(self.budget, sys.maxsize)
 
     @property
+    def threshold(self) -> float:
+        """The reading above which the thinking is closed. No reading is above 1."""
+        return 1 if self.exit_above is None else self.exit_above
+
+    @property
     def constrains(self) -> bool:
         """Whether it bans or forces tokens."""
         return self.nowait or self.ends_thinking

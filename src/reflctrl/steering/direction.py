@@ -76,8 +76,10 @@ class Direction:
             raise ReflctrlError("the probe must have a weight for each site of each layer")
         if self.sentence is not None and self.sentence.shape != (len(SITES), *self.attn.shape):
             raise ReflctrlError("sentence must be [site, layers, hidden], as attn and mlp stacked")
-        if self.gate and self.gate.weights.shape != self.attn[: self.gate.depth or 1].shape:
-            raise ReflctrlError("the gate's weights must be [layers, hidden], for the first layers")
+        layers, hidden = self.attn.shape
+        gate = self.gate
+        if gate and (gate.weights.shape != (hidden,) or not 1 <= gate.depth <= layers):
+            raise ReflctrlError(f"a gate has {hidden} weights, and a depth from 1 to {layers}")
 
     @property
     def read_at(self) -> ReadAt:
@@ -89,10 +91,9 @@ class Direction:
         return torch.stack([self.attn, self.mlp])
 
     @property
-    def kinds(self) -> Tensor:
-        """`[site, layer, kind, hidden]`: the vectors for steps, and then those for sentences."""
-        steps = self.vectors
-        return torch.stack([steps, 0 * steps if self.sentence is None else self.sentence], dim=2)
+    def kinds(self) -> list[Tensor]:
+        """The vectors for steps, and then any for sentences."""
+        return [self.vectors] if self.sentence is None else [self.vectors, self.sentence]
 
     def cosines(self, outputs: Tensor) -> Tensor:
         """Of each site's output, `[site, layer, hidden]`, with its direction, in one row."""
@@ -109,7 +110,7 @@ class Direction:
         optional = {
             "model": self.model and asdict(self.model),
             "probe": self.probe and asdict(self.probe),
-            "gate": self.gate and {"bias": self.gate.bias},
+            "gate": self.gate and {"depth": self.gate.depth, "bias": self.gate.bias},
             "efforts": {name: asdict(control) for name, control in self.efforts.items()},
             "tuning": self.tuning,
         }
@@ -139,7 +140,7 @@ class Direction:
                 stored["fit"],
                 Probe(tuple(probe["weights"]), probe["bias"]) if probe else None,
                 tensors.get("sentence"),
-                Gate(tensors["gate"], float(gate["bias"])) if gate else None,
+                Gate(int(gate["depth"]), tensors["gate"], float(gate["bias"])) if gate else None,
                 {name: Control(**fields) for name, fields in stored["efforts"].items()},
                 stored["tuning"],
             )

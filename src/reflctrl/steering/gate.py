@@ -7,21 +7,15 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """A logistic regression on what the first layers add at one position, before steering.
+    """A logistic regression on one position's residual stream, after the first `depth` layers.
 
     It needs no other position, so caching and preemption cannot change it, and it is known in
     time to set the strength in the layers that follow.
-
-    Attributes:
-        weights: `[layers, hidden]`, for the sum of each layer's two sites.
     """
 
-    weights: Tensor
+    depth: int
+    weights: Tensor  # [hidden]
     bias: float
-
-    @property
-    def depth(self) -> int:
-        return len(self.weights)
 
 
 def share_of_strength(settled: Tensor) -> Tensor:

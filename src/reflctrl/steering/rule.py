@@ -81,7 +81,7 @@ class Rule:
         """
         likeliest = logits.argmax(-1).to(self.device)
         clean = self._after_newline[states] | ~self._continuing[likeliest]
-        return clean & (settled > (1 if control.exit_above is None else control.exit_above))
+        return clean & (settled > control.threshold)
 
     def constrain(self, control: Control, logits: Tensor, states: Tensor, due: Tensor) -> Tensor:
         """Apply the bans, and force the way to the closing tag where the thinking's end is due."""

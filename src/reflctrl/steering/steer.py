@@ -17,7 +17,7 @@ from .direction import Direction
 from .efforts import check_control, control_for
 from .follower import Follower, token_ids
 from .rule import Rule
-from .sites import Sites
+from .sites import Sites, places_in
 
 _being_steered: WeakSet[PreTrainedModel] = WeakSet()
 
@@ -58,7 +58,7 @@ def steer(
     edits = len(tokenizer), tokenizer.pad_token_id, str(tokenizer.chat_template)
     follower = Follower(_rule(tokenizer, edits, tags, vocab_size, model.device), sites, control)
     with (
-        sites.attached(),
+        sites.attached(places_in(control.places(sites.depth))),
         model.register_forward_pre_hook(follower.before, with_kwargs=True),
         model.register_forward_hook(follower.after, always_call=True),
         _announcing_prompts(model, follower),

@@ -41,7 +41,7 @@ def try_candidates(reasoner: Reasoner, request: Request) -> Inquiry[list[Fields]
     """Each candidate's response, which is the last one's up to where it would first exit."""
     responses, run, settled = [], None, dict[int, float]()
     for control in CANDIDATES:
-        exits = [place for place, value in settled.items() if value > (control.exit_above or 0)]
+        exits = [place for place, value in settled.items() if value > control.threshold]
         replay: list[int] = run.tokens[: min(exits) + 1] if run and exits else []
         # Where the last one ended its thinking at that very place, the two are the same.
         if run is None or (exits and not _closes_after(reasoner, run, len(replay))):

@@ -16,29 +16,24 @@ from .inquiry import Inquiry, Thinking, forced_answer
 
 Examples = dict[str, np.ndarray]  # a trace's `features`, `settled` and `positions`, by sentence
 
-_DEPTHS = (0.4, 0.5, 0.6)  # as shares of the layers; the rest are left for the gate to steer
+_DEPTH = 0.6  # as a share of the layers; the rest are left for the gate to steer
 _MOST_EXAMPLES = 64  # from one trace, so that long ones do not swamp the others
 _PARTS = 4  # into which each round of trials cuts the stretch that is in doubt
-RECIPE = _DEPTHS, _MOST_EXAMPLES, _PARTS
+RECIPE = _DEPTH, _MOST_EXAMPLES, _PARTS
 
 
-def depths(layers: int) -> list[int]:
-    return sorted({max(round(share * layers), 1) for share in _DEPTHS})
+def blank_gate(layers: int, hidden: int) -> Gate:
+    """One that says nothing, but has the engine read where the fitted one will."""
+    return Gate(max(round(_DEPTH * layers), 1), torch.zeros(hidden), 0.0)
 
 
 class _Reading(Thinking):
-    """Keeps the sum of the outputs up to each of the depths, at each sentence's end."""
-
     def __init__(self, reasoner: Reasoner, request: Request) -> None:
-        super().__init__(reasoner, replace(request, capture="sentence-end"))
+        super().__init__(reasoner, replace(request, keep_streams=True))
         self.features: dict[int, Tensor] = {}
 
     def take(self, update: Update) -> bool:
-        for position, outputs in update.activations.items():
-            sums = outputs.sum(0).cumsum(0)
-            # The largest activations of some models would overflow 16 bits.
-            kept = sums[[depth - 1 for depth in depths(len(sums))]].clamp(-6e4, 6e4)
-            self.features[position] = kept.half()
+        self.features |= update.streams
         return super().take(update)
 
 
@@ -72,7 +67,8 @@ def label_trace(reasoner: Reasoner, request: Request) -> Inquiry[Examples]:
     }
 
 
-def fit_gate(traces: list[Examples], layers: int) -> Gate:
+def fit_gate(traces: list[Examples]) -> dict[str, np.ndarray]:
+    """Its `weights` and its `bias`."""
     labelled = [trace for trace in traces if trace]
     settling = sum(trace["settled"].any() for trace in labelled)
     working = sum(not trace["settled"].all() for trace in labelled)
@@ -82,12 +78,8 @@ def fit_gate(traces: list[Examples], layers: int) -> Gate:
             f"answer, {settling} had sentences after it was settled and {working} before, and each "
             f"kind needs {FOLDS}. Use more questions that have a short answer and take some thought"
         )
-    features = np.concatenate([trace["features"] for trace in labelled], dtype=np.float32)
+    features = np.concatenate([trace["features"] for trace in labelled])
     questions = np.repeat(range(len(labelled)), [len(trace["settled"]) for trace in labelled])
     settled = np.concatenate([trace["settled"] for trace in labelled])
-    weights, bias = regress(
-        features.reshape(len(features), -1), settled, questions, np.logspace(-4, -1, 4)
-    )
-    # A layer's output counts in the sum up to each depth that lies beyond it.
-    within = np.arange(max(depths(layers)))[:, None] < depths(layers)
-    return Gate(torch.from_numpy(within @ weights.reshape(features.shape[1:])).float(), bias)
+    weights, bias = regress(features, settled, questions, np.logspace(-4, -1, 7))
+    return {"weights": weights.astype(np.float32), "bias": np.array([bias])}

@@ -99,10 +99,11 @@ class Tuning:
             self._request(problem, Control())
 
         direction = self._directions(first[:_DIRECTION_QUESTIONS])
+        self.reasoner.use(direction)
         traces: dict[str, settling.Examples] = {}
         # The second round shows the gate what its own steering does to a trace.
         for stage, own, control in (
-            ("unsteered", first, Control(end_loops=True)),
+            ("unsteered", first, Control(exit_above=1, end_loops=True)),
             ("steered", second, levels.GATED),
         ):
             self.announce(f"Finding where answers settle, in {len(own)} {stage} traces")
@@ -136,7 +137,9 @@ class Tuning:
             if fitted.sentence is None:
                 raise TooLittleData("too few sentences open with a reflection; use more questions")
             given = replace(given, sentence=fitted.sentence) if given else fitted
-        return replace(given, model=self.reasoner.engine.identity, efforts={}, tuning={})
+        engine = self.reasoner.engine
+        gate = settling.blank_gate(*engine.shape)
+        return replace(given, model=engine.identity, gate=gate, efforts={}, tuning={})
 
     def _fit(self, problems: list[Problem]) -> Direction:
         names = [self._name(fit, self._request(problem, Control())) for problem in problems]
@@ -155,14 +158,13 @@ class Tuning:
             )
 
     def _with_gate(self, direction: Direction, traces: dict[str, settling.Examples]) -> Direction:
-        name = f"gate-{digest([list(traces), direction.kinds.tolist()])}"
+        name = f"gate-{digest([list(traces), [each.tolist() for each in direction.kinds]])}"
         if name in self._store:
-            stored = self._store[name]
-            gate = Gate(torch.from_numpy(stored["weights"]), float(stored["bias"][0]))
+            fitted = self._store[name]
         else:
-            gate = settling.fit_gate(list(traces.values()), self.reasoner.engine.shape[0])
-            bias = torch.tensor([gate.bias], dtype=torch.float64)
-            self._store[name] = {"weights": gate.weights.numpy(), "bias": bias.numpy()}
+            self._store[name] = fitted = settling.fit_gate(list(traces.values()))
+        blank = settling.blank_gate(*self.reasoner.engine.shape)
+        gate = Gate(blank.depth, torch.from_numpy(fitted["weights"]), fitted["bias"].item())
         self._gate_name, direction = name, replace(direction, gate=gate)
         self.reasoner.use(direction)
         return direction
@@ -225,6 +227,6 @@ class Tuning:
     def _name(self, ask: Callable[..., Any], request: Request) -> str:
         engine, control = self.reasoner.engine, request.control
         tags = asdict(self.reasoner.chat.tags)
-        model = engine.fingerprint, engine.precision, tags, self._gate_name * control.gated
+        model = engine.fingerprint, engine.precision, tags, self._gate_name * control.steers
         asked = list(request.prompt), request.max_tokens, request.seed, asdict(request.sampling)
         return f"{ask.__name__}-{digest([model, asked, asdict(control), _RECIPES.get(ask)])}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...steering.rule import Rule
+from ...steering.sites import Places, places_in
 from .sequence import Chunk
 
 Kind = TypeVar("Kind")
@@ -20,6 +21,7 @@ class Output(NamedTuple):
     logits: Tensor
     activations: Tensor | None = None
     settled: Tensor | None = None
+    streams: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Batch:
     gated: Tensor | None = None  # the rows at which the gate is read
     gains: Tensor | None = None  # [rows, site, layer, kind]
     settled_gains: Tensor | None = None  # likewise
+    places: Places = frozenset()  # at which either has any
 
     @classmethod
     def of(cls, chunks: list[Chunk], rule: Rule, depth: int) -> "Batch":
@@ -74,21 +77,27 @@ class Batch:
         if self.read is not None and output.activations is not None:
             for row, reading in zip(self.read, output.activations.cpu(), strict=False):
                 chunks[self.owners[row]].activations[int(self.positions[row])] = reading.clone()
-        if self.gated is not None and output.settled is not None:
-            for row, settled in zip(self.gated, output.settled.tolist(), strict=False):
-                chunks[self.owners[row]].settled[int(self.positions[row])] = settled
+        if self.gated is not None and output.settled is not None and output.streams is not None:
+            readings = zip(self.gated, output.settled.tolist(), output.streams, strict=False)
+            for row, settled, stream in readings:
+                chunk, position = chunks[self.owners[row]], int(self.positions[row])
+                chunk.settled[position] = settled
+                if chunk.sequence.request.keep_streams:
+                    chunk.streams[position] = stream.to("cpu", copy=True)
 
 
 def _steering(
     chunks: list[Chunk], rule: Rule, owners: Tensor, positions: Tensor, depth: int
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """`gated`, `gains` and `settled_gains`. Most passes have none, and run without hooks."""
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Places]:
+    """`gated`, `gains`, `settled_gains` and `places`. A pass with none runs without hooks."""
     controls = [chunk.sequence.request.control for chunk in chunks]
     if not any(control.steers or control.gated for control in controls):
-        return None, None, None
+        return None, None, None, frozenset()
     states = torch.tensor([state for chunk in chunks for state in chunk.states[1:]])
     generated = positions >= torch.tensor([c.sequence.prompt_length for c in chunks])[owners]
     gated = torch.tensor([c.gated for c in controls])[owners] & rule.gated(states, generated)
+
+    places: set[tuple[int, ...]] = set()
 
     def gains(strengths: list[float]) -> Tensor | None:
         kinds = [
@@ -100,6 +109,7 @@ def _steering(
         if not rows.any():
             return None
         own = np.array([strengths[n] * controls[n].places(depth) for n in owners[rows].tolist()])
+        places.update(places_in(np.abs(own).sum(0)))
         zeros = torch.zeros(len(owners), *own.shape[1:], dtype=torch.float32)
         return zeros.index_put_((rows,), torch.from_numpy(own))
 
@@ -107,6 +117,7 @@ def _steering(
         gated.nonzero()[:, 0] if gated.any() else None,
         gains([control.strength for control in controls]),
         gains([control.settled_strength for control in controls]),
+        frozenset(places),
     )
 
 

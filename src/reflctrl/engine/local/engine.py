@@ -117,7 +117,7 @@ class LocalEngine:
         self._scheduler.remove(sequence)
         self._forget_cache()
         reason = "the model's output is not a number; try a lower strength or --precision float32"
-        sequence.deliver(Update([], {}, {}, None, reason))
+        sequence.deliver(Update([], failure=reason))
 
     def _forget_cache(self) -> None:
         self._scheduler.forget_cache()

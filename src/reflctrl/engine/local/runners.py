@@ -52,12 +52,13 @@ def _steered(sites: Sites, batch: Batch, forward: Callable[[], Tensor]) -> Outpu
     if all(part is None for part in (batch.read, batch.gated, batch.gains)):
         return Output(forward())
     sites.prepare(batch.gains, batch.settled_gains, batch.gated is not None, batch.read)
-    with sites.attached():
+    with sites.attached(batch.places):
         logits = forward()
     activations = None if batch.read is None else sites.take_readings()
-    return Output(
-        logits, activations, None if sites.settled is None else sites.settled[batch.gated]
+    at_gate = (
+        None if each is None else each[batch.gated] for each in (sites.settled, sites.streams)
     )
+    return Output(logits, activations, *at_gate)
 
 
 class PagedRunner:

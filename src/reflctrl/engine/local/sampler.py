@@ -53,10 +53,12 @@ def _constrain(logits: Tensor, chunk: Chunk, end: int) -> None:
     state, count = chunk.states[end - chunk.start], end - sequence.prompt_length
     if rule.phase(state) is not Phase.THINKING:
         return
-    settled = chunk.settled.get(end - 1)
-    ends = settled and rule.exits(control, logits, torch.tensor(state), torch.tensor(settled))
+    settled = chunk.settled.get(end - 1, 0.0)
+    ends = settled > control.threshold and bool(
+        rule.exits(control, logits, torch.tensor(state), torch.tensor(settled))
+    )
     if not ends and control.end_loops and loops.is_checked(count):
-        ends = loops.is_looping(torch.tensor(chunk.history(end)[sequence.prompt_length :]))
+        ends = bool(loops.is_looping(torch.tensor(chunk.history(end)[sequence.prompt_length :])))
     if ends:
         sequence.deadline = min(sequence.deadline, count)
     if (due := count >= sequence.deadline) or control.nowait:

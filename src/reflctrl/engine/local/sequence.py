@@ -75,8 +75,9 @@ class Sequence:
             finish_reason = finish_reason or "length"
         tokens = self.tokens[self.reported : known]
         activations, settled = self._news(chunk.activations), self._news(chunk.settled)
+        streams = self._news(chunk.streams)
         self.read, self.reported = max(self.read, self.computed), max(self.reported, known)
-        return Update(tokens, activations, settled, finish_reason)
+        return Update(tokens, finish_reason, activations, settled, streams)
 
     def _news(self, readings: dict[int, T]) -> dict[int, T]:
         """By position in the response, without those of wrong guesses or of an earlier pass."""
@@ -99,6 +100,7 @@ class Chunk:
     # What the pass read, by position.
     activations: dict[int, Tensor] = field(default_factory=dict)
     settled: dict[int, float] = field(default_factory=dict)
+    streams: dict[int, Tensor] = field(default_factory=dict)
 
     def add_guesses(self, guesses: list[int]) -> None:
         self.tokens += guesses

@@ -39,7 +39,7 @@ class Graphs:
         rows = len(batch.tokens)
         rows = 1 << (rows - 1).bit_length() if rows < 16 else rows + -rows % 16
         # Steering and reading have graphs of their own, so passes without them pay nothing.
-        key = (rows, *batch.tensors())
+        key = (rows, batch.places, *batch.tensors())
         inputs = self._graphs[key].inputs if key in self._graphs else self._blank(batch, rows)
         for name, tensor in batch.tensors().items():
             padded = tensor[torch.arange(rows).clamp(max=len(tensor) - 1)]
@@ -59,7 +59,7 @@ class Graphs:
             )
             for name, tensor in batch.tensors().items()
         }
-        return replace(batch, spans=[], **blanks)
+        return replace(batch, spans=[], places=batch.places, **blanks)
 
     def _capture(self, run: Callable[[], Output]) -> tuple[Output, Callable[[], None]]:
         with torch.cuda.device(self._device):
