@@ -157,8 +157,10 @@ def test_an_interrupted_tuning_resumes(tmp_path, monkeypatch):
 def test_too_little_to_tune_on():
     with pytest.raises(ReflctrlError, match="24 or more different questions, and has 1"):
         tune(seeker(), ["Why?"] * 50)
+    reasoner = tiny.reasoner(tiny.talker(), steering=(before := tiny.tuned()))
     with pytest.raises(ReflctrlError, match="of 8, 0 led to a short answer"):
-        tune(tiny.reasoner(tiny.talker(), steering=tiny.tuned()), QUESTIONS[:32], max_tokens=30)
+        tune(reasoner, QUESTIONS[:32], max_tokens=30)
+    assert reasoner.direction is before
 
 
 def test_the_commands(run, tmp_path, monkeypatch):

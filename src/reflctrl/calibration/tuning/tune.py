@@ -59,7 +59,13 @@ def tune(
     )
     problems = sample(problems_of(questions, golds), len(questions), seed)
     path = Path(out) if out else None
-    return Tuning(reasoner, path, max_tokens, seed, temperature).run(problems, max_accuracy_drop)
+    tuning, before = Tuning(reasoner, path, max_tokens, seed, temperature), reasoner.direction
+    try:
+        return tuning.run(problems, max_accuracy_drop)
+    except BaseException:
+        if before:  # in place of a half-made one
+            reasoner.use(before, allow_other_model=True)
+        raise
 
 
 def split(problems: list[Problem]) -> tuple[list[Problem], list[Problem], list[Problem]]:
